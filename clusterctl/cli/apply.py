@@ -76,8 +76,8 @@ def apply_command(
 
     from clusterctl.cli.live import Live
     from clusterctl.cli.show import print_summary, run_json
-    from clusterctl.engine.apply import apply
-    from clusterctl.engine.session import Options, load
+    from clusterctl.run.apply import apply
+    from clusterctl.run.session import Options, load
 
     loaded = load(playbook, settings)
     terminal = Terminal(stderr=as_json)

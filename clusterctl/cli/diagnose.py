@@ -9,8 +9,8 @@ from click.core import ParameterSource
 from clusterctl.cli import options
 from clusterctl.cli.output import Styled, Terminal, json_option, print_json
 from clusterctl.cli.search_options import PERCENT, OutputFile, step_option, timeout_option
-from clusterctl.collectives.blame.levels import THRESHOLD
-from clusterctl.collectives.blame.rounds import MAX_ROUNDS, USUAL_ROUNDS
+from clusterctl.diagnose.levels import THRESHOLD
+from clusterctl.diagnose.rounds import MAX_ROUNDS, USUAL_ROUNDS
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import Diagnosis, RunRecord, Suspect
 from clusterctl.model.units import plural
@@ -80,8 +80,8 @@ def diagnose_command(
     if (playbook is None) == (logs is None):
         raise click.UsageError("give either a PLAYBOOK or --logs DIR")
 
-    from clusterctl.engine.outputs import write_output
     from clusterctl.store import Store
+    from clusterctl.store.outputs import write_output
 
     terminal = Terminal(stderr=as_json)
     if playbook:
@@ -107,8 +107,8 @@ def diagnose_command(
 
 def _live(playbook: Path, threshold: float, given: dict[str, Any], terminal: Terminal) -> RunRecord:
     from clusterctl.cli.live import Status
-    from clusterctl.engine.diagnose import Method, diagnose
-    from clusterctl.engine.session import Options, load
+    from clusterctl.diagnose.live import Method, diagnose
+    from clusterctl.run.session import Options, load
 
     loaded = load(playbook, given.pop("settings"))
     method = Method(threshold=threshold, **{name: given.pop(name) for name in _METHOD})
@@ -117,7 +117,7 @@ def _live(playbook: Path, threshold: float, given: dict[str, Any], terminal: Ter
 
 
 def _from_logs(folder: Path, threshold: float, live: dict[str, Any]) -> RunRecord:
-    from clusterctl.engine.diagnose_logs import diagnose_logs
+    from clusterctl.diagnose.logs import diagnose_logs
     from clusterctl.store import Store
 
     context = click.get_current_context()

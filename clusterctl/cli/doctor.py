@@ -2,9 +2,9 @@
 
 import click
 
+from clusterctl.checks.doctor import Examination, examine, examine_here
 from clusterctl.cli.options import address_option, hosts_option
 from clusterctl.cli.output import Terminal, json_option, print_json, status
-from clusterctl.engine.doctor import Examination, examine, examine_here
 from clusterctl.model.errors import InputError
 from clusterctl.model.hosts import fold
 from clusterctl.model.units import plural

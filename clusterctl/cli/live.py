@@ -9,10 +9,10 @@ from typing import Self
 from clusterctl.cli.folding import Folder
 from clusterctl.cli.output import Terminal
 from clusterctl.cli.show import print_heading, print_outcome, title
-from clusterctl.engine.events import Listener
 from clusterctl.model.launch import Launch, Output
 from clusterctl.model.records import StepRecord
 from clusterctl.model.text import printable
+from clusterctl.run.listener import Listener
 
 # Slow on purpose: this process may share its cores with the ranks that are being timed.
 TICK_S = 0.25

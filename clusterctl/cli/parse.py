@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from clusterctl.bench.logs.reader import parse_log
 from clusterctl.cli.output import Terminal, json_option, print_json
 from clusterctl.cli.show import print_result, result_json
-from clusterctl.collectives.logs import parse_log
 
 
 @click.command("parse")

@@ -14,13 +14,13 @@ import click
 from clusterctl.cli import options
 from clusterctl.cli.output import Terminal, json_option, print_json
 from clusterctl.cli.show import fields, print_heading, print_ranks
-from clusterctl.engine.records import rank_records, step_record
 from clusterctl.model.hosts import fold
 from clusterctl.model.launch import UNLIMITED
 from clusterctl.model.records import RankRecord, StepRecord
 from clusterctl.model.secrets import Secrets
 from clusterctl.model.units import format_cpulist, plural
-from clusterctl.steps.base import Cell
+from clusterctl.plan.verb import Cell
+from clusterctl.run.records import rank_records, step_record
 
 MAX_VARIANTS = 8  # of one setting across ranks; --json has them all
 _BY_LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -62,9 +62,9 @@ def plan_command(
         )
 
     from clusterctl.cli.live import Status
-    from clusterctl.engine.apply import plan, plan_offline
-    from clusterctl.engine.runner import learn_secrets
-    from clusterctl.engine.session import Options, known_secrets, load
+    from clusterctl.run.apply import plan, plan_offline
+    from clusterctl.run.runner import learn_secrets
+    from clusterctl.run.session import Options, known_secrets, load
 
     loaded = load(playbook, settings)
     if offline:

@@ -40,8 +40,8 @@ def validate_command(playbooks: tuple[Path, ...], settings: tuple[str, ...], as_
 
 
 def _validate(path: Path, settings: tuple[str, ...]) -> dict[str, Any]:
-    from clusterctl.engine.apply import rehearse
-    from clusterctl.engine.session import load
+    from clusterctl.run.apply import rehearse
+    from clusterctl.run.session import load
 
     try:
         playbook = load(path, settings)
@@ -61,7 +61,7 @@ def schema_command() -> None:
     Example:
       clusterctl schema > playbook.schema.json
     """
-    from clusterctl.engine.schema import json_schema
+    from clusterctl.plan.schema import json_schema
 
     print_json(json_schema())
 

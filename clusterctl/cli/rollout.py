@@ -15,7 +15,7 @@ from clusterctl.cli.output import Terminal, json_option, print_json
 from clusterctl.model.hosts import fold
 
 if TYPE_CHECKING:
-    from clusterctl.engine.rollout import HostStatus
+    from clusterctl.deploy.rollout.status import HostStatus
     from clusterctl.fleet.fleet import Fleet
 
 MAX_DRIFT_LINES = 10  # for each host; --json has them all
@@ -36,8 +36,8 @@ def rollout_command() -> None:
 def _connected(
     run_id: str, purpose: str, connection: Mapping[str, Any]
 ) -> Iterator[tuple[Fleet, list[str], Mapping[str, str]]]:
-    from clusterctl.engine.connect import choose_hosts
     from clusterctl.fleet.fleet import open_fleet
+    from clusterctl.fleet.names import choose_hosts
 
     with open_fleet(connection["address"], run_id=run_id, purpose=purpose) as fleet:
         attached = choose_hosts(fleet, connection["hosts"], connection["skip_unreachable"])
@@ -63,7 +63,7 @@ def status_command(target: str | None, check: bool, as_json: bool, **connection:
       clusterctl rollout status
       clusterctl rollout status /opt/ops --hosts 'gpu[01-16]' --check
     """
-    from clusterctl.engine import rollout
+    from clusterctl.deploy.rollout import status as rollout
     from clusterctl.store import new_run_id
 
     with _connected(new_run_id(), "rollout status", connection) as (fleet, hosts, left_out):
@@ -93,7 +93,7 @@ def undo_command(target: str | None, as_json: bool, **connection: Any) -> int:
       clusterctl rollout undo /opt/ops --hosts gpu07
     """
     from clusterctl.cli.show import print_step, print_summary, run_json
-    from clusterctl.engine import rollout
+    from clusterctl.deploy.rollout import status as rollout
     from clusterctl.store import new_run_id
 
     run_id = new_run_id()

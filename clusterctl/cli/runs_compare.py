@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from clusterctl.bench.compare import Change
 from clusterctl.cli.output import Styled, Terminal, json_option, print_json, status
 from clusterctl.cli.runs_options import choose_steps, complete_run, is_named, local_time, step_option
 from clusterctl.cli.show import INDENT, fields, print_heading
-from clusterctl.collectives.compare import Change
 from clusterctl.export.comparison import (
     Comparison,
     StepComparison,

@@ -29,8 +29,8 @@ _files_argument = click.argument("files", nargs=-1, type=click.Path(path_type=Pa
 def _fleet(
     address: str | None, hosts: str | None, skip_unreachable: bool
 ) -> Iterator[tuple[Fleet, list[str]]]:
-    from clusterctl.engine.connect import choose_hosts
     from clusterctl.fleet.fleet import open_fleet
+    from clusterctl.fleet.names import choose_hosts
     from clusterctl.store import new_run_id
 
     with open_fleet(address, run_id=new_run_id(), purpose="topo") as fleet:

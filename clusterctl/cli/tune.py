@@ -11,12 +11,12 @@ import click
 from clusterctl.cli import options
 from clusterctl.cli.output import Styled, Terminal, json_option, print_json
 from clusterctl.cli.search_options import PERCENT, OutputFile, step_option, timeout_option
-from clusterctl.collectives.tuning.export import env_choice, env_file, size_range, tuner_csv
-from clusterctl.collectives.tuning.search import MIN_GAIN, REPEATS, Range
 from clusterctl.model.units import plural
+from clusterctl.tune.export import env_choice, env_file, size_range, tuner_csv
+from clusterctl.tune.search import MIN_GAIN, REPEATS, Range
 
 if TYPE_CHECKING:
-    from clusterctl.engine.tune import Tuned
+    from clusterctl.tune.live import Tuned
 
 _SEARCH = ("step", "default", "repeats", "min_gain", "timeout_s")
 
@@ -81,10 +81,10 @@ def tune_command(
       clusterctl tune sweep.yaml --default proto=Simple --min-gain 5% --json
     """
     from clusterctl.cli.live import Status
-    from clusterctl.engine.outputs import write_output
-    from clusterctl.engine.session import Options, load
-    from clusterctl.engine.tune import Search, tune
+    from clusterctl.run.session import Options, load
     from clusterctl.store import Store
+    from clusterctl.store.outputs import write_output
+    from clusterctl.tune.live import Search, tune
 
     loaded = load(playbook, settings)
     search = Search(**{name: given.pop(name) for name in _SEARCH})

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clusterctl.collectives.compare import Change, compare, unlike
+from clusterctl.bench.compare import Change, compare, unlike
 from clusterctl.export.differences import Difference, run_differences, step_differences
 from clusterctl.export.names import step_label
 from clusterctl.model.records import RunRecord, StepRecord

@@ -16,9 +16,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from clusterctl.fleet import gpu_users, locks
+from clusterctl.fleet import locks
+from clusterctl.fleet.agent import gpu_users
 from clusterctl.fleet.cluster import Cluster, Member, connect
-from clusterctl.fleet.launch import Flight
+from clusterctl.fleet.launch import RunningLaunch
 from clusterctl.fleet.links import HeadWatch, Heartbeat, Link, Transport, by_reason, gather
 from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError, UnreachableError, suggest
@@ -36,7 +37,7 @@ _DETACH_S = 15.0
 
 
 class Agents(Protocol):
-    """How agents are reached: as Ray actors (fleet.actor)."""
+    """How agents are reached: as Ray actors (fleet.ray.actor)."""
 
     def reach(self, member: Member) -> Transport: ...
 
@@ -57,7 +58,7 @@ class Attached:
 @contextlib.contextmanager
 def open_fleet(address: str | None, *, run_id: str, purpose: str = "") -> Iterator[Fleet]:
     with connect(address) as cluster:
-        from clusterctl.fleet.actor import Actors
+        from clusterctl.fleet.ray.actor import Actors
 
         with contextlib.closing(Fleet(cluster, Actors(cluster), run_id, purpose)) as fleet:
             if not cluster.embedded:
@@ -108,12 +109,12 @@ class Fleet:
         """Returns when every process is gone; those of a lost host are left to its guard."""
         links = {name: self._link(name) for name in launch.hosts}
         addresses = {name: self._hosts[name].ip for name in links}
-        flight = Flight(launch, f"{self._mark}.{next(self._jobs)}", links, addresses, cancel)
-        self._heartbeat.watchers.add(flight.watch)
+        running = RunningLaunch(launch, f"{self._mark}.{next(self._jobs)}", links, addresses, cancel)
+        self._heartbeat.watchers.add(running.watch)
         try:
-            outcome = flight.run(on_output)
+            outcome = running.run(on_output)
         finally:
-            self._heartbeat.watchers.discard(flight.watch)
+            self._heartbeat.watchers.discard(running.watch)
         once = by_reason((name, text) for name in links for text in self._warnings.pop(name, ()))
         return dataclasses.replace(outcome, warnings=(*outcome.warnings, *once))
 

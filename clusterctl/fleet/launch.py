@@ -22,7 +22,7 @@ _MPIRUN_ABORT_S = 4.0  # to say why, once it has begun to kill ranks
 _MPI_LINGER_S = 1.0
 
 
-class Flight:
+class RunningLaunch:
     def __init__(
         self,
         launch: Launch,

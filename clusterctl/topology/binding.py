@@ -12,7 +12,7 @@ from clusterctl.topology.accelerators import VISIBLE_VARIABLES
 from clusterctl.topology.element import normal_busid
 from clusterctl.topology.machine import MAX_RANKS, Gpu, Machine, Nic
 from clusterctl.topology.paths import Paths
-from clusterctl.topology.placement import Placer, Seat
+from clusterctl.topology.placement import LocalRank, Placer
 from clusterctl.topology.sysfs import natural
 
 _AUTOMATIC = BindPolicy()
@@ -25,77 +25,77 @@ def bind(
     if not 1 <= count <= MAX_RANKS:
         raise InputError(f"cannot bind {count} ranks on a host; the limit is 1 to {MAX_RANKS}")
     given = list(pins or ())[:count]
-    seats = [Seat(local, pin, None) for local, pin in enumerate(given + [Pin()] * (count - len(given)))]
+    ranks = [LocalRank(local, pin, None) for local, pin in enumerate(given + [Pin()] * (count - len(given)))]
     warnings = list(machine.state.warnings if machine.state else ())
-    _give_gpus(machine, seats, warnings)
+    _give_gpus(machine, ranks, warnings)
     placer = Placer(machine, policy)
-    placer.place(seats)
+    placer.place(ranks)
     warnings += placer.warnings
-    nics = _nearest_nics(machine, seats, policy)
+    nics = _nearest_nics(machine, ranks, policy)
     shared = None if policy.nics == () else _hca_list(machine, nics, warnings)
-    visible = _visible(machine, seats, policy, warnings)
+    visible = _visible(machine, ranks, policy, warnings)
     bindings = []
-    for seat, near, env in zip(seats, nics, visible, strict=True):
+    for rank, near, env in zip(ranks, nics, visible, strict=True):
         names = tuple(dict.fromkeys(name for nic in near for name in nic.name.split("+")))
-        if seat.pin.hca is not None:
-            names = _pinned_nics(machine, seat.pin.hca, names, warnings)
-        chosen = shared if seat.pin.hca is None else seat.pin.hca
+        if rank.pin.hca is not None:
+            names = _pinned_nics(machine, rank.pin.hca, names, warnings)
+        chosen = shared if rank.pin.hca is None else rank.pin.hca
         env |= {} if chosen is None else {"NCCL_IB_HCA": chosen}
         busid = (
-            seat.gpu.busid
-            if seat.gpu
-            else normal_busid(seat.pin.gpu)
-            if isinstance(seat.pin.gpu, str)
+            rank.gpu.busid
+            if rank.gpu
+            else normal_busid(rank.pin.gpu)
+            if isinstance(rank.pin.gpu, str)
             else None
         )
-        reason = "; ".join(seat.reasons) or ("" if machine.known else "chosen on the host")
+        reason = "; ".join(rank.reasons) or ("" if machine.known else "chosen on the host")
         bindings.append(
-            Binding(busid, seat.numa, seat.cpus, seat.memory, seat.memory_node, names, env, reason)
+            Binding(busid, rank.numa, rank.cpus, rank.memory, rank.memory_node, names, env, reason)
         )
     return HostBinding(tuple(bindings), tuple(dict.fromkeys(warnings)))
 
 
-def _give_gpus(machine: Machine, seats: list[Seat], warnings: list[str]) -> None:
+def _give_gpus(machine: Machine, ranks: list[LocalRank], warnings: list[str]) -> None:
     if not machine.known:
         return
-    for seat in seats:
-        if seat.pin.gpu is not None:
-            seat.gpu = _pinned_gpu(machine, seat, seat.pin.gpu)
-            seat.reasons.append(f"GPU {seat.gpu.dev} by rule")
-    taken = {seat.gpu for seat in seats}
+    for rank in ranks:
+        if rank.pin.gpu is not None:
+            rank.gpu = _pinned_gpu(machine, rank, rank.pin.gpu)
+            rank.reasons.append(f"GPU {rank.gpu.dev} by rule")
+    taken = {rank.gpu for rank in ranks}
     spare = [gpu for gpu in machine.gpus if gpu not in taken]
     turns = cycle(machine.gpus)
-    for seat in seats if machine.gpus else ():
-        seat.gpu = seat.gpu or (spare.pop(0) if spare else next(turns))
-    used = len({seat.gpu for seat in seats})
-    if machine.gpus and used < len(seats):
+    for rank in ranks if machine.gpus else ():
+        rank.gpu = rank.gpu or (spare.pop(0) if spare else next(turns))
+    used = len({rank.gpu for rank in ranks})
+    if machine.gpus and used < len(ranks):
         warnings.append(
-            f"{len(seats)} ranks share {plural(used, 'GPU')}; NCCL refuses that within one communicator"
+            f"{len(ranks)} ranks share {plural(used, 'GPU')}; NCCL refuses that within one communicator"
         )
 
 
-def _pinned_gpu(machine: Machine, seat: Seat, wanted: int | str) -> Gpu:
+def _pinned_gpu(machine: Machine, rank: LocalRank, wanted: int | str) -> Gpu:
     text = normal_busid(str(wanted))
     for gpu in machine.gpus:
         if text in (gpu.busid, str(gpu.dev)):
             return gpu
     if any(text in (gpu.busid, str(gpu.dev)) for gpu in machine.all_gpus):
-        raise seat.error(f"GPU {wanted} is outside this job's allocation")
+        raise rank.error(f"GPU {wanted} is outside this job's allocation")
     known = [gpu.busid if ":" in text else str(gpu.dev) for gpu in machine.gpus]
-    raise seat.error(f"there is no GPU {wanted}", suggest("", known))
+    raise rank.error(f"there is no GPU {wanted}", suggest("", known))
 
 
 def _visible(
-    machine: Machine, seats: list[Seat], policy: BindPolicy, warnings: list[str]
+    machine: Machine, ranks: list[LocalRank], policy: BindPolicy, warnings: list[str]
 ) -> list[dict[str, str]]:
     if machine.accelerator is None or not machine.gpus:
-        return [{} for _ in seats]
+        return [{} for _ in ranks]
     names = dict(machine.state.allocation) if machine.state else {}
     usable = {gpu.busid: names.get(gpu.busid, str(gpu.dev)) for gpu in machine.gpus}
     if len({name for name in usable.values() if not name.startswith("-")}) < len(usable):
         warnings.append("the topology file's GPU numbers repeat or are negative, so bus-id order is assumed")
         usable = {busid: str(number) for number, busid in enumerate(sorted(usable))}
-    own = [usable[seat.gpu.busid] for seat in seats if seat.gpu]
+    own = [usable[rank.gpu.busid] for rank in ranks if rank.gpu]
     order = list(dict.fromkeys(own))
     rest = [name for name in usable.values() if name not in order]  # a rank may drive more than its own
     if machine.accelerator == "ascend":  # CANN refuses a list that does not ascend
@@ -122,7 +122,7 @@ def _wanted(name: str, patterns: tuple[str, ...] | None) -> bool:
     )
 
 
-def _nearest_nics(machine: Machine, seats: list[Seat], policy: BindPolicy) -> list[list[Nic]]:
+def _nearest_nics(machine: Machine, ranks: list[LocalRank], policy: BindPolicy) -> list[list[Nic]]:
     usable = [nic for nic in machine.nics if nic.active]
     kept = [nic for nic in usable if all(_wanted(name, policy.nics) for name in nic.name.split("+"))]
     if policy.nics and machine.known and not kept:
@@ -131,21 +131,21 @@ def _nearest_nics(machine: Machine, seats: list[Seat], policy: BindPolicy) -> li
     kept = [nic for nic in kept if nic.verbs] or kept
     if not kept or not machine.gpus:
         return [
-            sorted((nic for nic in kept if nic.numa == seat.numa), key=lambda nic: -nic.speed_mbps)
-            for seat in seats
+            sorted((nic for nic in kept if nic.numa == rank.numa), key=lambda nic: -nic.speed_mbps)
+            for rank in ranks
         ]
     paths = Paths(machine, keep=set(kept).__contains__)
     nearest = {}
-    for gpu in {seat.gpu.busid for seat in seats if seat.gpu}:
+    for gpu in {rank.gpu.busid for rank in ranks if rank.gpu}:
         node = f"gpu/{gpu}"
         nearest[gpu] = list(dict.fromkeys(paths.local_nets(node) + paths.best(node, paths.nets)))
-    for seat in seats:
-        if seat.gpu:
-            net = nearest[seat.gpu.busid][0]
-            seat.reasons.append(
-                f"{paths.nic(net).name} is {paths.type_name(paths[f'gpu/{seat.gpu.busid}', net])} away"
+    for rank in ranks:
+        if rank.gpu:
+            net = nearest[rank.gpu.busid][0]
+            rank.reasons.append(
+                f"{paths.nic(net).name} is {paths.type_name(paths[f'gpu/{rank.gpu.busid}', net])} away"
             )
-    return [[paths.nic(net) for net in nearest[seat.gpu.busid]] if seat.gpu else [] for seat in seats]
+    return [[paths.nic(net) for net in nearest[rank.gpu.busid]] if rank.gpu else [] for rank in ranks]
 
 
 def _hca_list(machine: Machine, nics: list[list[Nic]], warnings: list[str]) -> str | None:

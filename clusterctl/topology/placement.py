@@ -14,7 +14,7 @@ Cpus = tuple[int, ...]
 
 
 @dataclass(slots=True)
-class Seat:
+class LocalRank:
     """One rank's place, while it is being decided."""
 
     local: int
@@ -43,13 +43,13 @@ class Placer:
         }
         self._core_of = {cpu: core[0] for core in self._state.cores for cpu in core} if self._state else {}
 
-    def place(self, seats: Sequence[Seat]) -> None:
-        for seat in seats:
-            self._choose_node(seat)
-        self._spread(seats)
-        self._give_cpus(seats)
-        for seat in seats:
-            self._give_memory(seat)
+    def place(self, ranks: Sequence[LocalRank]) -> None:
+        for rank in ranks:
+            self._choose_node(rank)
+        self._spread(ranks)
+        self._give_cpus(ranks)
+        for rank in ranks:
+            self._give_memory(rank)
 
     def _node_masks(self) -> dict[int, Cpus]:
         masks = {node.id: node.cpus for node in self._machine.nodes if node.id >= 0}
@@ -66,59 +66,59 @@ class Placer:
                 )
         return live or masks
 
-    def _choose_node(self, seat: Seat) -> None:
-        pin, gpu = seat.pin, seat.gpu
+    def _choose_node(self, rank: LocalRank) -> None:
+        pin, gpu = rank.pin, rank.gpu
         if pin.numa is not None:
-            self._check_pinned_node(seat, pin.numa)
-            seat.numa = pin.numa
-            seat.reasons.append(f"node {pin.numa} by rule")
+            self._check_pinned_node(rank, pin.numa)
+            rank.numa = pin.numa
+            rank.reasons.append(f"node {pin.numa} by rule")
         elif isinstance(pin.cpus, tuple):
-            seat.numa = self._node_of(pin.cpus, self._masks)
+            rank.numa = self._node_of(pin.cpus, self._masks)
         elif gpu and gpu.numa >= 0:
-            seat.numa = gpu.numa
-            seat.reasons.append(f"GPU {gpu.dev} is on node {gpu.numa}")
+            rank.numa = gpu.numa
+            rank.reasons.append(f"GPU {gpu.dev} is on node {gpu.numa}")
         elif gpu:
-            seat.reasons.append(f"GPU {gpu.dev} has no NUMA node")
+            rank.reasons.append(f"GPU {gpu.dev} has no NUMA node")
             if not self._state or len(self._state.nodes) > 1:
                 self.warnings.append(
                     "the GPUs' NUMA node is unknown (numaid -1), so no rank can be put near its GPU"
                 )
-        if gpu and gpu.numa >= 0 and seat.numa not in (None, gpu.numa):
+        if gpu and gpu.numa >= 0 and rank.numa not in (None, gpu.numa):
             self.warnings.append(
-                f"a rule puts local rank {seat.local} on NUMA node {seat.numa}, "
+                f"a rule puts local rank {rank.local} on NUMA node {rank.numa}, "
                 f"but its GPU {gpu.busid} is on node {gpu.numa}"
             )
 
-    def _check_pinned_node(self, seat: Seat, numa: int) -> None:
+    def _check_pinned_node(self, rank: LocalRank, numa: int) -> None:
         if numa < 0:
-            raise seat.error(
+            raise rank.error(
                 f"{numa} is not a NUMA node", "-1 means that the kernel named none; leave numa out"
             )
         if not self._state:
             return
         hint = f"nodes with allowed CPUs: {format_cpulist(n for n, cpus in self._usable.items() if cpus)}"
         if numa not in self._masks:
-            raise seat.error(f"this host has no NUMA node {numa}", hint)
-        if self._masks[numa] and not self._usable[numa] and self._mode(seat) in ("share", "node"):
-            raise seat.error(f"none of NUMA node {numa}'s CPUs is allowed on this host", hint)
+            raise rank.error(f"this host has no NUMA node {numa}", hint)
+        if self._masks[numa] and not self._usable[numa] and self._mode(rank) in ("share", "node"):
+            raise rank.error(f"none of NUMA node {numa}'s CPUs is allowed on this host", hint)
 
     @staticmethod
     def _node_of(cpus: Cpus, masks: dict[int, Cpus]) -> int | None:
         held = {numa: len(set(cpus).intersection(mask)) for numa, mask in masks.items()}
         return max(held, key=held.__getitem__) if any(held.values()) else None
 
-    def _spread(self, seats: Sequence[Seat]) -> None:
+    def _spread(self, ranks: Sequence[LocalRank]) -> None:
         """Ranks that nothing ties to a node go where cores are least crowded, neighbours together."""
-        free = [each for each in seats if each.numa is None and not isinstance(each.pin.cpus, tuple)]
+        free = [each for each in ranks if each.numa is None and not isinstance(each.pin.cpus, tuple)]
         free = [each for each in free if self._state or not each.gpu]
         cores = {numa: len(self._cores(cpus)) for numa, cpus in self._usable.items() if cpus}
-        load, chosen = Counter(each.numa for each in seats), []
+        load, chosen = Counter(each.numa for each in ranks), []
         for _ in free if cores else ():
             chosen.append(min(cores, key=lambda numa: (load[numa] + 1) / cores[numa]))
             load[chosen[-1]] += 1
-        for seat, numa in zip(free, sorted(chosen), strict=False):
-            seat.cpu_node, seat.numa = numa, numa if numa >= 0 else None
-            seat.reasons.append(f"spread over {plural(len(cores), 'NUMA node')}")
+        for rank, numa in zip(free, sorted(chosen), strict=False):
+            rank.cpu_node, rank.numa = numa, numa if numa >= 0 else None
+            rank.reasons.append(f"spread over {plural(len(cores), 'NUMA node')}")
 
     def _nearest(self, numa: int, candidates: Sequence[int]) -> int:
         nodes = self._state.nodes if self._state else ()
@@ -138,23 +138,23 @@ class Placer:
             grouped[self._core_of.get(cpu, cpu)].append(cpu)
         return [tuple(core) for core in grouped.values()]
 
-    def _mode(self, seat: Seat) -> str | Cpus:
-        return self._policy.cpus if seat.pin.cpus is None else seat.pin.cpus
+    def _mode(self, rank: LocalRank) -> str | Cpus:
+        return self._policy.cpus if rank.pin.cpus is None else rank.pin.cpus
 
-    def _give_cpus(self, seats: Sequence[Seat]) -> None:
-        sharing: dict[int, list[Seat]] = defaultdict(list)
+    def _give_cpus(self, ranks: Sequence[LocalRank]) -> None:
+        sharing: dict[int, list[LocalRank]] = defaultdict(list)
         pinned: set[int] = set()
-        for seat in seats:
-            mode = self._mode(seat)
+        for rank in ranks:
+            mode = self._mode(rank)
             if isinstance(mode, tuple):
-                self._give_pinned(seat, mode)
+                self._give_pinned(rank, mode)
                 pinned.update(mode)
-            elif mode != "none" and (numa := self._cpu_node(seat)) is not None:
+            elif mode != "none" and (numa := self._cpu_node(rank)) is not None:
                 if mode == "share":
-                    sharing[numa].append(seat)
+                    sharing[numa].append(rank)
                 else:
-                    seat.cpus = self._usable[numa]
-                    seat.reasons.append("all of the node's CPUs")
+                    rank.cpus = self._usable[numa]
+                    rank.reasons.append("all of the node's CPUs")
         for pool, members in self._pools(sharing):
             rest = tuple(cpu for cpu in pool if cpu not in pinned)
             if not rest:
@@ -163,36 +163,36 @@ class Placer:
                 )
             self._divide(rest or pool, members)
 
-    def _give_pinned(self, seat: Seat, cpus: Cpus) -> None:
+    def _give_pinned(self, rank: LocalRank, cpus: Cpus) -> None:
         if self._state and (outside := set(cpus) - set(self._state.allowed_cpus)):
             hint = f"the allowed CPUs are {format_cpulist(self._state.allowed_cpus)}"
-            raise seat.error(f"CPUs {format_cpulist(outside)} are not allowed on this host", hint)
-        mask = self._masks.get(seat.numa) if seat.numa is not None else None
+            raise rank.error(f"CPUs {format_cpulist(outside)} are not allowed on this host", hint)
+        mask = self._masks.get(rank.numa) if rank.numa is not None else None
         if mask and (outside := set(cpus) - set(mask)):
             self.warnings.append(
-                f"a rule gives local rank {seat.local} CPUs {format_cpulist(outside)}, "
-                f"outside its NUMA node {seat.numa}"
+                f"a rule gives local rank {rank.local} CPUs {format_cpulist(outside)}, "
+                f"outside its NUMA node {rank.numa}"
             )
-        seat.cpus = tuple(sorted(set(cpus)))
-        seat.reasons.append("CPUs by rule")
+        rank.cpus = tuple(sorted(set(cpus)))
+        rank.reasons.append("CPUs by rule")
 
-    def _cpu_node(self, seat: Seat) -> int | None:
-        if seat.cpu_node is not None or seat.numa is None:
-            return seat.cpu_node
-        if self._usable.get(seat.numa):
-            return seat.numa
+    def _cpu_node(self, rank: LocalRank) -> int | None:
+        if rank.cpu_node is not None or rank.numa is None:
+            return rank.cpu_node
+        if self._usable.get(rank.numa):
+            return rank.numa
         if not self._state:
             if self._machine.known:
-                self.warnings.append(f"the topology file gives no CPUs for NUMA node {seat.numa}")
+                self.warnings.append(f"the topology file gives no CPUs for NUMA node {rank.numa}")
             return None
-        nearest = self._nearest(seat.numa, [numa for numa, cpus in self._usable.items() if cpus])
-        self.warnings.append(f"NUMA node {seat.numa} has no allowed CPU, so its ranks run on node {nearest}")
-        seat.reasons.append(f"CPUs of node {nearest}, the nearest with any allowed")
+        nearest = self._nearest(rank.numa, [numa for numa, cpus in self._usable.items() if cpus])
+        self.warnings.append(f"NUMA node {rank.numa} has no allowed CPU, so its ranks run on node {nearest}")
+        rank.reasons.append(f"CPUs of node {nearest}, the nearest with any allowed")
         return nearest
 
-    def _pools(self, sharing: dict[int, list[Seat]]) -> list[tuple[Cpus, list[Seat]]]:
+    def _pools(self, sharing: dict[int, list[LocalRank]]) -> list[tuple[Cpus, list[LocalRank]]]:
         """Nodes whose masks overlap, as in a faulty file, divide their CPUs together."""
-        pools: list[tuple[set[int], list[Seat]]] = []
+        pools: list[tuple[set[int], list[LocalRank]]] = []
         for numa, members in sharing.items():
             cpus = set(self._usable[numa])
             for other in [pool for pool in pools if pool[0] & cpus]:
@@ -202,35 +202,35 @@ class Placer:
             pools.append((cpus, members))
         return [(tuple(sorted(cpus)), members) for cpus, members in pools]
 
-    def _divide(self, pool: Cpus, seats: list[Seat]) -> None:
+    def _divide(self, pool: Cpus, ranks: list[LocalRank]) -> None:
         units, noun = self._cores(pool), "core"
-        if len(units) < len(seats):
+        if len(units) < len(ranks):
             self.warnings.append(
-                f"{len(seats)} ranks share {plural(len(units), 'core')} (CPUs {format_cpulist(pool)})"
+                f"{len(ranks)} ranks share {plural(len(units), 'core')} (CPUs {format_cpulist(pool)})"
             )
             units, noun = [(cpu,) for core in units for cpu in core], "CPU"
-        for index, seat in enumerate(seats):
-            first, end = (len(units) * each // len(seats) for each in (index, index + 1))
+        for index, rank in enumerate(ranks):
+            first, end = (len(units) * each // len(ranks) for each in (index, index + 1))
             mine = units[first : max(end, first + 1)]
-            seat.cpus = tuple(sorted(cpu for unit in mine for cpu in unit))
-            shared = ", shared" if len(units) < len(seats) else ""
-            seat.reasons.append(f"{len(mine)} of {plural(len(units), noun)}{shared}")
+            rank.cpus = tuple(sorted(cpu for unit in mine for cpu in unit))
+            shared = ", shared" if len(units) < len(ranks) else ""
+            rank.reasons.append(f"{len(mine)} of {plural(len(units), noun)}{shared}")
 
-    def _give_memory(self, seat: Seat) -> None:
-        policy = seat.pin.memory or self._policy.memory
+    def _give_memory(self, rank: LocalRank) -> None:
+        policy = rank.pin.memory or self._policy.memory
         if policy == "none":
             return
-        if seat.numa is None or (self._state and not self._state.memory_nodes):
+        if rank.numa is None or (self._state and not self._state.memory_nodes):
             if policy == "bind" and self._state:
-                raise seat.error("memory cannot be bound: this host allows no NUMA memory policy")
+                raise rank.error("memory cannot be bound: this host allows no NUMA memory policy")
             if policy == "bind" and self._machine.known:
                 self.warnings.append("memory cannot be bound where the NUMA node is unknown")
             return
-        seat.memory, seat.memory_node = policy, seat.numa
-        if self._state and seat.numa not in self._state.memory_nodes:
-            seat.memory_node = self._nearest(seat.numa, self._state.memory_nodes)
-            seat.reasons.append(f"memory of node {seat.memory_node}, the nearest with any")
+        rank.memory, rank.memory_node = policy, rank.numa
+        if self._state and rank.numa not in self._state.memory_nodes:
+            rank.memory_node = self._nearest(rank.numa, self._state.memory_nodes)
+            rank.reasons.append(f"memory of node {rank.memory_node}, the nearest with any")
             if policy == "bind":
                 self.warnings.append(
-                    f"NUMA node {seat.numa} has no memory to bind to; its ranks use node {seat.memory_node}"
+                    f"NUMA node {rank.numa} has no memory to bind to; its ranks use node {rank.memory_node}"
                 )

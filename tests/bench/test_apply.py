@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.collectives.formulas import COLLECTIVES
+from clusterctl.bench.formulas import COLLECTIVES
 from tests.bench import samples
-from tests.planning import write
+from tests.plan.planning import write
 from tests.support import CLUSTERCTL, ROOT, clusterctl_json, need, torch_python, wait_until
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from clusterctl.collectives.logs import parse_log
+from clusterctl.bench.logs.reader import parse_log
 from clusterctl.model.errors import InputError
 from tests.support import shared, shared_names
 

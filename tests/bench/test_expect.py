@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from clusterctl.collectives.compare import compare
-from clusterctl.collectives.expect import References, evaluate
-from clusterctl.collectives.repeat import merge
+from clusterctl.bench.compare import compare
+from clusterctl.bench.expect import References, evaluate
+from clusterctl.bench.repeat import merge
+from clusterctl.bench.spec import Expect
 from clusterctl.model.result import Device, Result, Row
 from clusterctl.playbook.yamltree import parse_yaml
-from clusterctl.steps.bench_spec import Expect
 
 M, G = 1 << 20, 1 << 30
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.collectives import lines, reading
-from clusterctl.collectives.logs import parse_log
+from clusterctl.bench.logs import lines, reading
+from clusterctl.bench.logs.reader import parse_log
 from clusterctl.model.errors import InputError
 from clusterctl.model.result import Device
 from tests.bench.samples import (

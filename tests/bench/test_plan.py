@@ -8,15 +8,15 @@ from typing import get_args
 import pytest
 
 from clusterctl import topology
-from clusterctl.collectives.formulas import COLLECTIVES
-from clusterctl.collectives.tools import TOOLS
-from clusterctl.engine.inventory import OfflineInventory
-from clusterctl.engine.planner import Planner
-from clusterctl.engine.session import load
+from clusterctl.bench.formulas import COLLECTIVES
+from clusterctl.bench.spec import BenchSpec
+from clusterctl.bench.tools import TOOLS
 from clusterctl.model.errors import InputError
+from clusterctl.plan.hosts import OfflineInventory
+from clusterctl.plan.planner import Planner
 from clusterctl.playbook.hosts import parse_hosts
-from clusterctl.steps.bench_spec import BenchSpec
-from tests.planning import plan, ranks, write
+from clusterctl.run.session import load
+from tests.plan.planning import plan, ranks, write
 from tests.support import ROOT
 
 NVIDIA, AMD = ROOT / "topology/nvlink-8gpu.xml", ROOT / "topology/xgmi-16gpu.xml"

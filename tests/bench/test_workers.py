@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.collectives.formulas import COLLECTIVES, SPLIT
+from clusterctl.bench.formulas import COLLECTIVES, SPLIT
 from tests.bed import Bed
 from tests.bench.samples import parse
 from tests.support import ROOT, torch_python

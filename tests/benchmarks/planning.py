@@ -7,8 +7,8 @@ import tempfile
 import tracemalloc
 from pathlib import Path
 
-from clusterctl.engine.apply import plan_offline
-from clusterctl.engine.session import load
+from clusterctl.run.apply import plan_offline
+from clusterctl.run.session import load
 from tests.benchmarks.measure import interleaved, report, spread, timed, verdict
 from tests.support import ROOT
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tests.bed import Bed
 from tests.benchmarks.measure import interleaved, report, verdict
-from tests.rollouts.kit import Site, tree
+from tests.deploy.kit import Site, tree
 
 SIZE_MIB = 1024
 MEMORY_TARGET_MB = 300

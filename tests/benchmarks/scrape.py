@@ -12,7 +12,7 @@ from clusterctl.model.result import Row
 from clusterctl.store import Store
 from clusterctl.store.store import put
 from tests.benchmarks.measure import interleaved, report, timed
-from tests.monitoring.servers import Exposition, exporter, fetch
+from tests.export.servers import Exposition, exporter, fetch
 from tests.records import result, run, step
 
 

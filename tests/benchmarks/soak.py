@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.bed import Bed
-from tests.launching.on_bed import agents, guards, memory_mb, playbook
+from tests.fleet.on_bed import agents, guards, memory_mb, playbook
 
 WARM_UP = 10
 NOISE = {"agent MB": 5, "guard MB": 1, "raylet MB": 10, "agent descriptors": 2, "agent threads": 2}

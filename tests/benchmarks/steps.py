@@ -8,7 +8,7 @@ import time
 
 from tests.bed import Bed
 from tests.benchmarks.measure import interleaved, report, spread, timed, verdict
-from tests.launching.on_bed import playbook
+from tests.fleet.on_bed import playbook
 
 STEPS = 100
 TARGET_MS = 25

@@ -1,7 +1,7 @@
 import jsonschema
 import pytest
 
-from clusterctl.engine.schema import json_schema
+from clusterctl.plan.schema import json_schema
 from clusterctl.playbook.yamltree import parse_yaml
 from tests.support import ROOT, clusterctl, clusterctl_json
 

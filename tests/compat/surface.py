@@ -123,9 +123,9 @@ def playbook_keys():
     schema = json.loads(subprocess.run([*CLUSTERCTL, "schema"], capture_output=True, check=True).stdout)
 
     def walk(node, path):
-        if name := node.get("$ref", "").rpartition("/")[2]:
-            if name != "Step" or path == ".steps[]":
-                yield from walk(schema["$defs"][name], path)
+        name = node.get("$ref", "").rpartition("/")[2]
+        if name and (name != "Step" or path == ".steps[]"):
+            yield from walk(schema["$defs"][name], path)
         for choice in (*node.get("enum", ()), *([node["const"]] if "const" in node else ())):
             yield f"{path} = {choice}"
         for key, value in node.get("properties", {}).items():

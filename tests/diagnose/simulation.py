@@ -6,9 +6,9 @@ import random
 from collections import Counter
 from statistics import fmean, geometric_mean, median
 
-from clusterctl.collectives.blame.levels import Sample, Side
-from clusterctl.collectives.blame.rounds import investigate
-from clusterctl.collectives.tuning.search import DEFAULTS, REPEATS, tune
+from clusterctl.diagnose.levels import Sample, Side
+from clusterctl.diagnose.rounds import investigate
+from clusterctl.tune.search import DEFAULTS, REPEATS, tune
 
 POINT = (1 << 30, "float", "sum")
 

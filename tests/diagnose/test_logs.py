@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from clusterctl.collectives.blame.logs import judge_folder
+from clusterctl.diagnose.logs import judge_folder
 from clusterctl.store import Store
 from tests.diagnose.sweeps import SIZES, SLOTS, log, sweep
 from tests.support import clusterctl, clusterctl_json, shared

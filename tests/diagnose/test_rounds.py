@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from clusterctl.collectives.blame.lanes import Lane, Layout, narrow
-from clusterctl.collectives.blame.rounds import investigate, round_robin
+from clusterctl.diagnose.lanes import Lane, Layout, narrow
+from clusterctl.diagnose.rounds import investigate, round_robin
 from clusterctl.model.records import Suspect
 from tests.diagnose.simulation import Fabric, blame_trials
 

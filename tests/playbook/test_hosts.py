@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.engine.connect import match
+from clusterctl.fleet.names import match
 from clusterctl.model.errors import InputError, UnreachableError
 from clusterctl.model.hosts import fold
 from clusterctl.playbook.hosts import parse_hosts

@@ -4,10 +4,10 @@ import resource
 
 import pytest
 
-from clusterctl.engine.apply import rehearse
-from clusterctl.engine.session import load
 from clusterctl.model.errors import InputError
-from tests.planning import plan, write
+from clusterctl.run.apply import rehearse
+from clusterctl.run.session import load
+from tests.plan.planning import plan, write
 from tests.support import clusterctl
 
 HEAD = "vars: {size: 1G}\nsteps:\n  - name: s\n"  # what follows starts on line 4

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.engine.apply import rehearse
-from clusterctl.engine.session import load
 from clusterctl.model.errors import InputError
 from clusterctl.playbook.yamltree import parse_yaml
+from clusterctl.run.apply import rehearse
+from clusterctl.run.session import load
 
 PLAYBOOK = """# 带宽测试
 name: demo

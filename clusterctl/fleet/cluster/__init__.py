@@ -5,7 +5,7 @@ For those who build on it:
   found again by the next run.
 - Nodes offer no CPUs: give an actor `num_cpus=0` and a NodeAffinitySchedulingStrategy on
   `Member.node_id`. Give it no `runtime_env`: our nodes have no helper to set one up.
-- In an agent, `fleet.environment.user_environ()` is what ranks start from: what the user had at `up`
+- In an agent, `fleet.agent.environment.user_environ()` is what ranks start from: what the user had at `up`
   or `join`, or in the embedded controller, without any RAY_ or CLUSTERCTL_ variable or the token.
   `paths.home()` and `paths.runtime_dir()` are there what they were for that command.
 - Ray's processes have a session of their own, so Ctrl-C reaches only us, and our signal handlers stay.

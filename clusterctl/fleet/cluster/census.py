@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from clusterctl.fleet import network
-from clusterctl.fleet.cluster import connection, members, ray_library
+from clusterctl.fleet.cluster import connection, members
 from clusterctl.fleet.cluster.members import Member
+from clusterctl.fleet.ray import library as ray_library
 from clusterctl.model.errors import InputError, UnreachableError, suggest
 
 State = Literal["alive", "unreachable", "dead", "left"]

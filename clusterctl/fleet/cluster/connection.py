@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.fleet import network, shipping
-from clusterctl.fleet.cluster import members, membership, ray_library
+from clusterctl.fleet.cluster import members, membership
 from clusterctl.fleet.cluster.members import Member
-from clusterctl.fleet.cluster.ray_commands import NodeSpec
-from clusterctl.fleet.cluster.ray_node import RayNode, describe_end
+from clusterctl.fleet.ray import library as ray_library
+from clusterctl.fleet.ray.commands import NodeSpec
+from clusterctl.fleet.ray.node import RayNode, describe_end
 from clusterctl.model import paths
 from clusterctl.model.errors import UnreachableError
 

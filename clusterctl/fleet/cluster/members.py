@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from clusterctl.fleet.cluster.ray_library import REQUEST_TIMEOUT_S
+from clusterctl.fleet.ray.library import REQUEST_TIMEOUT_S
 from clusterctl.model.hosts import natural_order
 
 _FORGOTTEN = b"clusterctl-forgotten"  # a namespace of the head's key-value store

@@ -1,0 +1,1 @@
+"""Measure a collective, and judge the result."""

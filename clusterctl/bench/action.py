@@ -1,0 +1,149 @@
+"""A planned benchmark, and how it is run and judged."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from clusterctl.bench.choice import Choice
+from clusterctl.bench.expect import Bound, References, Share, evaluate
+from clusterctl.bench.formulas import Sweep
+from clusterctl.bench.repeat import merge
+from clusterctl.bench.verdict import Planned
+from clusterctl.bench.watch import Watch
+from clusterctl.model.errors import WorkError
+from clusterctl.model.hosts import fold
+from clusterctl.model.launch import Launch, Output, Rank
+from clusterctl.model.result import Result
+from clusterctl.model.units import format_size
+from clusterctl.plan.failure import explain
+from clusterctl.plan.verb import Done, Runner
+
+
+@dataclass(frozen=True, slots=True)
+class BenchAction:
+    launch: Launch
+    choice: Choice
+    planned: Planned
+    collective: str
+    sizes: Sweep  # iterate it for the sizes in bytes
+    repeat: int
+    bounds: tuple[Bound, ...]
+    step: str  # with `matrix` and `baseline`, it names the saved baseline
+    matrix: Mapping[str, Any]
+    baseline: str
+    ceiling: float | None
+    ceiling_limit: str  # what sets the ceiling, or why there is none
+
+    @property
+    def ranks(self) -> Sequence[Rank]:
+        return self.launch.ranks
+
+    @property
+    def tool(self) -> str:
+        return self.choice.tool.name
+
+    @property
+    def device(self) -> str:
+        return self.choice.device
+
+    def describe(self) -> Mapping[str, Any]:
+        optional = {
+            "why": self.choice.why,
+            "repeat": self.repeat if self.repeat > 1 else None,
+            "expect": [str(bound) for bound in self.bounds],
+            "ceiling": self.ceiling,
+            "ceiling_limit": self.ceiling and self.ceiling_limit,
+        }
+        return {
+            "collective": self.collective,
+            "tool": self.tool,
+            "device": self.device,
+            "sizes": str(self.sizes),
+            "launcher": self.launch.launcher,
+            "timeout_s": self.launch.timeout_s,
+            **{key: value for key, value in optional.items() if value},
+        }
+
+    def execute(self, runner: Runner) -> Done:
+        if self.choice.why:
+            runner.say(f"tool: {self.tool}, since {self.choice.why}")
+        results: list[Result] = []
+        failure = None
+        with runner.exclusive(self.launch.hosts):
+            notes = self._caveats(runner)
+            while len(results) < self.repeat and (not results or runner.sleep(0)):
+                result, failure = self._measure(runner, len(results) + 1)
+                results.append(result)
+                if result.verdict == "invalid":
+                    break
+        result = merge(results, self.repeat)
+        result = replace(result, notes=(*notes, *result.notes, *self._misplaced(result)))
+        checks = evaluate(self.bounds, result, self._references(runner))
+        if result.verdict == "invalid":
+            # Wrong data is why its rank then exits with a failure, and says more than the status does.
+            own = failure is None or any(row.wrong for row in result.rows)
+            error = f"the result is invalid: {result.reasons[0]}" if own else failure
+        else:
+            error = "\n".join(check.message for check in checks if not check.passed)
+        return Done("failed" if error else "ok", error or None, result, checks, self.ceiling)
+
+    def _caveats(self, runner: Runner) -> list[str]:
+        notes = [f"host memory was measured, not the accelerators: {self.choice.why}"] * self.choice.fallback
+        if users := runner.fleet.gpu_users(self.launch.hosts):
+            first = next(iter(users))
+            busy = f"other processes use the GPUs of {fold(users)} ({first}: {', '.join(users[first][:4])})"
+            if not runner.force:
+                raise WorkError(
+                    busy, hint="they would spoil the figures and be slowed; --force measures anyway"
+                )
+            notes.append(busy)
+        return notes
+
+    def _measure(self, runner: Runner, number: int) -> tuple[Result, str | None]:
+        watch = Watch(self.tool, self.device, self.planned)
+        title = self.collective + (f", run {number} of {self.repeat}" if self.repeat > 1 else "")
+        count = self.sizes.count
+
+        def on_output(output: Output) -> None:
+            if so_far := watch.feed(output):
+                row = so_far.rows[-1]
+                speed = "" if row.busbw is None else f", {row.busbw:.3g} GB/s"
+                done = (len(so_far.rows) - 1) % count + 1
+                runner.partial(so_far)
+                runner.progress(f"{title}: size {done} of {count}, {format_size(row.size_bytes)}{speed}")
+
+        runner.progress(f"{title}: starting {len(self.ranks)} ranks of {self.tool}")
+        failure = explain(self.launch, runner.launch(self.launch, on_output, echo=False))
+        return watch.finish(failure and failure.partition("\n")[0]), failure
+
+    def _misplaced(self, result: Result) -> Iterator[str]:
+        """A rank on another GPU than the one it was bound for has the wrong CPUs, memory and NIC."""
+        bound = (
+            {rank.rank: rank.binding.gpu for rank in self.ranks} if result.ranks == len(self.ranks) else {}
+        )
+        moved = [
+            (device, gpu)
+            for device in result.devices
+            if (gpu := bound.get(device.rank)) and device.busid and not _same_bus(device.busid, gpu)
+        ]
+        for device, gpu in moved[:1]:
+            more = f", and so did {len(moved) - 1} more" if len(moved) > 1 else ""
+            yield f"rank {device.rank} ran on GPU {device.busid}, not on {gpu} for which it was bound{more}"
+
+    def _references(self, runner: Runner) -> References:
+        saved = None
+        if any(isinstance(bound.limit, Share) and bound.limit.of == "baseline" for bound in self.bounds):
+            saved = runner.store.baseline(runner.playbook_name, self.step, self.matrix, self.baseline)
+        named = "" if self.baseline == "default" else f" named '{self.baseline}'"
+        return References(
+            saved.result if saved else None,
+            self.ceiling,
+            f"this step has no baseline{named}; save one from a good run with `clusterctl runs baseline`",
+            self.ceiling_limit,
+        )
+
+
+def _same_bus(printed: str, busid: str) -> bool:
+    if printed.startswith("0x"):
+        return printed[2:] == busid.split(":")[-2]
+    return printed.rpartition(".")[0].lstrip("0") == busid.rpartition(".")[0].lstrip("0")

@@ -1,0 +1,198 @@
+"""The one judge: whether a run's figures can be believed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from clusterctl.bench.formulas import COLLECTIVES, SPLIT, Sweep, bus_factor, rounding_bytes
+from clusterctl.bench.logs.reading import Reading
+from clusterctl.model.result import Result, Row, Verdict
+from clusterctl.model.units import format_size, plural
+
+LISTED_SIZES = 6
+_RATIO_SLACK = 0.03  # what two decimals can do to the ratio of figures from 1 GB/s up
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    """What is known of a run besides its output."""
+
+    collective: str | None = None
+    ranks: int | None = None
+    sweep: Sweep | None = None  # given only for a run that we launched
+    hosts: int | None = None
+
+
+def judge(run: Reading, planned: Planned, failures: Sequence[str] = ()) -> Result:
+    """`failures` are reasons from outside the output, such as a rank's exit status."""
+    collective = run.collective or planned.collective or run.commanded
+    ranks = run.ranks or planned.ranks
+    rows = _complete_rows(run, collective, ranks)
+    reasons = [
+        *_rank_faults(run, planned),
+        *_data_faults(rows),
+        *run.faults,
+        *failures,
+        *_unread_faults(run),
+        *_sweep_faults(run, planned, rows, rounding_bytes(collective, ranks)),
+    ]
+    notes = [*run.notes, *_gaps(run, planned, collective, ranks), *_misfits(run.rows, collective, ranks)]
+    if planned.collective and collective != planned.collective:
+        (reasons if planned.sweep else notes).append(f"the tool ran {collective}, not {planned.collective}")
+
+    signs = {
+        sign.advice: (sign.kind, f"{sign.advice} ({line})") for sign, line in reversed(run.signs.items())
+    }
+    found = list(reversed(signs.values()))
+    reasons += [text for kind, text in found if kind == "fatal"]
+    (reasons if reasons else notes).extend(text for kind, text in found if kind == "cause")
+    if (planned.hosts or len({device.host for device in run.devices})) != 1:
+        notes += [text for kind, text in found if kind == "network"]
+
+    verdict: Verdict = "invalid" if reasons else "valid"
+    if not reasons and not run.checked_by_footer and any(r.wrong is None and r.size_bytes for r in rows):
+        verdict, reasons = "unchecked", ["the data was not checked"]
+    return Result(
+        run.tool,
+        run.device,
+        collective or "unknown",
+        ranks,
+        verdict,
+        tuple(reasons),
+        rows,
+        tuple(notes),
+        tuple(run.devices),
+        dict(run.versions),
+    )
+
+
+def _complete_rows(run: Reading, collective: str | None, ranks: int | None) -> tuple[Row, ...]:
+    """Printed figures stay as printed. Those that a tool leaves out come from nccl-tests' formulas."""
+    factor, rows = bus_factor(collective, ranks), []
+    for row in run.rows:
+        if run.per_rank_sizes and ranks:
+            row = replace(row, size_bytes=row.size_bytes * ranks, algbw=row.algbw and row.algbw * ranks)
+        elif run.per_rank_sizes:
+            row = replace(row, algbw=None)
+        if row.busbw is None and row.algbw is not None and factor is not None:
+            row = replace(row, busbw=row.algbw * factor)
+        rows.append(row)
+    return tuple(rows)
+
+
+def _rank_faults(run: Reading, planned: Planned) -> Iterator[str]:
+    copies = max(sum(device.rank == 0 for device in run.devices), run.footers or 0)
+    advice = "build the tool with MPI=1, and start it with the mpirun of the MPI that it is linked to"
+    if copies > 1:
+        yield f"{copies} processes each ran alone as rank 0; {advice}"
+    elif run.ranks and planned.ranks and run.ranks != planned.ranks:
+        yield f"{plural(run.ranks, 'rank')} took part, not {planned.ranks}" + (
+            f"; {advice}" if run.ranks == 1 else ""
+        )
+    elif (run.ranks == 1 and planned.ranks is None) or (
+        not run.ranks and planned.ranks != 1 and _local(run.rows)
+    ):
+        yield f"one rank ran alone, so nothing crossed a link; {advice} (or say --ranks 1 if it was meant)"
+
+
+def _local(rows: Sequence[Row]) -> bool:
+    """Without a rank list, a lone rank still shows: data moves, and the bus bandwidth is 0."""
+    return any(row.busbw == 0 and (row.algbw or 0) >= 0.1 for row in rows)
+
+
+def _data_faults(rows: Sequence[Row]) -> Iterator[str]:
+    if bad := [row for row in rows if row.wrong]:
+        total = sum(row.wrong or 0 for row in bad)
+        yield f"wrong data at {_sizes([row.size_bytes for row in bad])} ({total} wrong in all)"
+    if untimed := [row.size_bytes for row in rows if row.size_bytes and not row.time_us]:
+        yield f"the time is 0 at {_sizes(untimed)}, so nothing was measured there"
+
+
+def _unread_faults(run: Reading) -> Iterator[str]:
+    yield from (f"a row cannot be read ({line})" for line in run.unread)
+    if more := run.unread_count - len(run.unread):
+        yield f"{plural(more, 'more row')} cannot be read"
+
+
+def _sweep_faults(run: Reading, planned: Planned, rows: Sequence[Row], slack: int) -> Iterator[str]:
+    sweep = planned.sweep or run.sweep
+    if sweep and run.fitted_bytes is not None:
+        sweep = replace(sweep, last_bytes=min(sweep.last_bytes, run.fitted_bytes))
+    if not rows:
+        yield "no size was measured" if run.footers else "the run stopped before its first row"
+    elif run.footers == 0:
+        yield f"the run was cut off: no footer follows its last row, at {format_size(rows[-1].size_bytes)}"
+    elif not any(row.size_bytes for row in rows):
+        yield "every size was rounded down to 0 bytes, so no data moved; use larger sizes"
+    elif sweep is None:
+        if run.ends_unseen:
+            yield "nothing shows that the sweep finished: JSON lines have no footer, so parse the table"
+    elif (run.footers or 1) == 1:
+        by_kind: dict[tuple[str | None, str | None], list[int]] = {}
+        for row in rows:
+            by_kind.setdefault((row.dtype, row.op), []).append(row.size_bytes)
+        for (dtype, _), sizes in by_kind.items():
+            if fault := _against(sweep, sorted(sizes), slack):
+                yield fault + (f" for {dtype}" if len(by_kind) > 1 else "")
+                return
+
+
+def _against(sweep: Sweep, sizes: list[int], slack: int) -> str | None:
+    """How the printed sizes differ from the sweep, which several roots or cycles go through repeatedly."""
+    if sweep.count > 2 * len(sizes) + 64 or not sweep.count:
+        return f"the sweep has {plural(sweep.count, 'size')}, and the output {plural(len(sizes), 'row')}"
+    cycles, at = max(1, round(len(sizes) / sweep.count)), 0
+    missing, extra = [], []
+    for wanted in (size for size in sweep for _ in range(cycles)):
+        while at < len(sizes) and sizes[at] <= wanted - slack:
+            extra.append(sizes[at])
+            at += 1
+        if at < len(sizes) and sizes[at] <= wanted:
+            at += 1
+        else:
+            missing.append(wanted)
+    if missing:
+        return f"the sweep did not finish: no row at {_sizes(missing)}"
+    if extra := extra + sizes[at:]:
+        return f"the sweep does not account for a row at {_sizes(extra)}"
+    return None
+
+
+def _gaps(run: Reading, planned: Planned, collective: str | None, ranks: int | None) -> Iterator[str]:
+    if run.fitted_bytes is not None:
+        yield f"the sweep was cut to {run.fitted_bytes / (1 << 30):.3g} GiB to fit memory"
+    if ranks == 1 and planned.ranks == 1:
+        yield "with one rank nothing crosses a link: the figures are those of a local copy"
+    if not run.rows:
+        return
+    if collective is None:
+        yield "the log does not name its collective; give --collective"
+    if planned.ranks and not run.ranks and not planned.sweep:
+        yield f"the log lists no ranks, so {planned.ranks} is taken on trust"
+    if ranks is None:
+        shares = ", and sizes are one rank's share" if run.per_rank_sizes and collective in SPLIT else ""
+        yield f"the log does not say how many ranks ran{shares}; give --ranks"
+    if collective and collective not in COLLECTIVES and run.rows[0].busbw is None:
+        yield f"there is no bus bandwidth formula for {collective}"
+    if run.footers is None and not (planned.sweep or run.sweep or run.ends_unseen):
+        yield "the log does not say where its sweep should end, so a cut between two rows would not show"
+
+
+def _misfits(rows: Sequence[Row], collective: str | None, ranks: int | None) -> Iterator[str]:
+    """Printed figures are kept, since builds differ in their formulas. But busbw over algbw depends on the
+    collective and the ranks alone, so it shows a damaged figure, a lost rank line or a wrong name."""
+    ratios = [(r.size_bytes, r.busbw / r.algbw) for r in rows if r.busbw and r.algbw and r.algbw >= 1]
+    if not ratios:
+        return
+    usual, factor = median(ratio for _, ratio in ratios), bus_factor(collective, ranks)
+    if odd := [size for size, ratio in ratios if abs(ratio - usual) > _RATIO_SLACK]:
+        yield f"busbw and algbw do not agree at {_sizes(odd)} as they do elsewhere; the log may be damaged"
+    elif factor is not None and ranks and abs(usual - factor) > _RATIO_SLACK:
+        expected = f"{collective} on {plural(ranks, 'rank')} gives {factor:.3g}"
+        yield f"busbw is {usual:.3g} times algbw, where {expected}"
+
+
+def _sizes(sizes: Sequence[int]) -> str:
+    distinct = [format_size(size) for size in dict.fromkeys(sizes)]
+    more = len(distinct) - LISTED_SIZES
+    return ", ".join(distinct[:LISTED_SIZES]) + (f" and {more} more sizes" if more > 0 else "")

@@ -1,1 +1,0 @@
-"""Benchmark tools, their logs, verdicts and blame."""

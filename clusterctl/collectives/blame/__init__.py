@@ -1,1 +1,0 @@
-"""From runs over pairs of hosts to the slow host, GPU, NIC or link."""

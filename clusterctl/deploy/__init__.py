@@ -1,0 +1,1 @@
+"""Compile operators, and ship them."""

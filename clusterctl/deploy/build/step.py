@@ -1,0 +1,287 @@
+"""`build`: compile once for each platform, and keep the artifact under the key of what went in."""
+
+import hashlib
+import json
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from clusterctl.deploy import artifacts
+from clusterctl.deploy.artifacts import Artifact
+from clusterctl.deploy.build import folder as build_folder
+from clusterctl.deploy.build import recipe as build_recipe
+from clusterctl.deploy.build.first_error import FirstError
+from clusterctl.deploy.build.spec import BuildSpec
+from clusterctl.deploy.hostwork import (
+    Setting,
+    first_failure,
+    holding,
+    look_at,
+    own_keys,
+    read_each,
+    stop_if_interrupted,
+)
+from clusterctl.deploy.platform import Platform
+from clusterctl.fleet.files import disk, manifest, transfer
+from clusterctl.fleet.files.manifest import Manifest
+from clusterctl.fleet.files.transfer import on_hosts
+from clusterctl.model.errors import ClusterctlError, InputError, WorkError
+from clusterctl.model.hosts import Host, fold
+from clusterctl.model.launch import Rank
+from clusterctl.model.records import BuildRecord
+from clusterctl.plan.verb import Cell, Done, Runner, Scope, Verb
+from clusterctl.playbook.hosts import parse_hosts
+from clusterctl.playbook.nodes import Node
+
+ALWAYS_EXCLUDED = (".git", "__pycache__")
+LOCK_WAIT_S = 6 * 3600  # for another run's build of the same thing
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Hosts with one platform and one recipe."""
+
+    hosts: tuple[str, ...]
+    platform: Platform
+    builder: Host
+    torch: str  # the builder's
+    key: str
+    folder: Path  # on the builder. It is the same on every run, so paths compiled in do not change the bytes
+    cells: tuple[Cell, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    group: Group
+    artifact: Artifact
+
+
+class _Unseen(dict[str, str]):
+    """Labels in an offline plan. Like the platform they are placeholders, so the artifact is still known."""
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+    def __missing__(self, key: str) -> str:
+        return f"<{key}>"
+
+
+class BuildAction:
+    ranks: Sequence[Rank] = ()
+
+    def __init__(self, node: Node, scope: Scope) -> None:
+        if scope.fleet is None:
+            scope = scope.narrow([replace(host, labels=_Unseen(host.labels)) for host in scope.hosts])
+        self._node, self._scope = node, scope
+        keys = own_keys(node, "steps")
+        unknown = build_recipe.namespace("<name>", "<python>")
+        first = scope.narrow(scope.hosts[:1], build=unknown).read(keys, BuildSpec, scope.hosts[0])
+        self.name = first.name
+        self._builders = _named_builders(node, scope, first)
+        everyone = list({host.name: host for host in (*scope.hosts, *self._builders)}.values())
+        wide = scope.narrow(everyone, build=build_recipe.namespace(self.name, first.python))
+        self.specs = read_each(keys, wide, BuildSpec, same=("name", "source", "exclude", "builder"))
+        self._setting = Setting(wide)
+        self._exclude = (*ALWAYS_EXCLUDED, *first.exclude)
+        self._source = look_at(
+            node["source"], scope, first.source, lambda path: manifest.listing(path, self._exclude)
+        )
+        # Any host's commands may hold a mistake; the first one's are shown.
+        self._preview, *_ = (self._plan(host) for host in self._builders or scope.hosts)
+        self.built: list[Built] = []
+
+    def describe(self) -> Mapping[str, Any]:
+        return {
+            "artifact": self.name,
+            "source": str(self._source),
+            "builder": fold(host.name for host in self._builders) or "one host of each platform",
+            "outputs": list(self.specs[self._scope.hosts[0].name].outputs),
+            "steps": list(self._preview),
+        }
+
+    def execute(self, runner: Runner) -> Done:
+        self.built = []
+        runner.progress("finding each host's platform")
+        platforms = self._setting.platforms(runner, {host: spec.python for host, spec in self.specs.items()})
+        with disk.explained():
+            source = manifest.scan(self._source, self._exclude)
+        groups = self._groups(source, platforms, runner)
+        with ThreadPoolExecutor(len(groups)) as pool:
+            futures = [pool.submit(self._converge, group, source, runner) for group in groups]
+        records, errors = [], []
+        for future in futures:
+            try:
+                built, record = future.result()
+                self.built.append(built)
+                records.append(record)
+            except ClusterctlError as error:
+                errors.append(str(error))
+        if errors:
+            self.built = []
+            return Done("failed", "\n".join(errors), builds=tuple(records))
+        return Done("unchanged" if all(each.cached for each in records) else "ok", builds=tuple(records))
+
+    def _plan(self, host: Host, **known: Any) -> tuple[Cell, ...]:
+        build = build_recipe.namespace(self.name, self.specs[host.name].python, **known)
+        return build_recipe.plan(self._node, self._scope, host, build)
+
+    def _groups(self, source: Manifest, platforms: Mapping[str, Platform], runner: Runner) -> list[Group]:
+        members: dict[tuple[Platform, str], list[Host]] = defaultdict(list)
+        for host in self._scope.hosts:
+            platform = platforms[host.name]
+            builder = self._builder(host, platforms)
+            recipe = build_recipe.fingerprint(self._plan(builder, platform=platform), builder, runner.run_id)
+            members[platform, recipe].append(host)
+        groups = []
+        for (platform, recipe), hosts in members.items():
+            builder = self._builder(hosts[0], platforms)
+            own = platforms[builder.name]
+            slot = hashlib.sha256(json.dumps([self.name, platform.identity, recipe]).encode()).hexdigest()[
+                :16
+            ]
+            folder = f"{builder.state_dir}/builds/{slot}"
+            cells = self._plan(builder, folder=folder, platform=platform, builder=own)
+            setting = [own.flags.replace(runner.run_id, ""), _script_digests(runner, builder, cells, folder)]
+            key = artifacts.build_key(source, [self.name, recipe, setting], platform, own)
+            groups.append(
+                Group(
+                    tuple(host.name for host in hosts), platform, builder, own.torch, key, Path(folder), cells
+                )
+            )
+        return groups
+
+    def _builder(self, host: Host, platforms: Mapping[str, Platform]) -> Host:
+        wanted = platforms[host.name]
+        able = [each for each in self._builders if platforms[each.name].arch == wanted.arch]
+        if self._builders and not able:
+            raise WorkError(
+                f"{host.name} is {wanted.arch}, and no builder is", hint="name a builder for each CPU"
+            )
+        likeness = {
+            each.name: sum(
+                value == wanted.identity[key] for key, value in platforms[each.name].identity.items()
+            )
+            for each in able
+        }
+        return max(able, key=lambda each: likeness[each.name], default=host)
+
+    def _converge(self, group: Group, source: Manifest, runner: Runner) -> tuple[Built, BuildRecord]:
+        started = time.monotonic()
+        artifact = _cached(group, runner)
+        cached = artifact is not None
+        if artifact is None:
+            lock = f"build-{group.folder.name}"
+            with holding(runner, [group.builder.name], lock, LOCK_WAIT_S, f"another build of {self.name}"):
+                artifact = _cached(group, runner)  # that other build may have been this very one
+                cached = artifact is not None
+                artifact = artifact or self._build(group, source, runner)
+        self._check_outputs(group, artifact.manifest)
+        took_s = time.monotonic() - started
+        record = BuildRecord(
+            self.name,
+            artifact.manifest.release,
+            str(group.platform),
+            artifact.builder,
+            group.hosts,
+            cached,
+            took_s,
+        )
+        return Built(group, artifact), record
+
+    def _build(self, group: Group, source: Manifest, runner: Runner) -> Artifact:
+        fleet, host, folder = runner.fleet, group.builder.name, group.folder
+        runner.progress(f"sending the source to {host}")
+        lacking = on_hosts(fleet, build_folder.begin, {host: (folder, source)})[host]
+        transfer.send(
+            fleet, self._source, {host: (folder / "source", lacking)}, lambda *_: stop_if_interrupted(runner)
+        )
+        with disk.explained():
+            times_ns = {each.path: (self._source / each.path).stat().st_mtime_ns for each in source.files}
+        on_hosts(fleet, build_folder.accept_source, {host: (folder, source, times_ns)})
+        _run(group, runner)
+        made = on_hosts(fleet, build_folder.collect, {host: (folder,)})[host]
+        manifest.check(made.entries, f"the artifact from {host}")
+        self._check_outputs(group, made)
+        with artifacts.workspace() as workspace:
+            transfer.fetch(
+                fleet, host, folder / "out", made, workspace / "files", lambda: stop_if_interrupted(runner)
+            )
+            artifact = Artifact(self.name, workspace / "files", made, group.torch, host)
+            artifact = artifacts.keep(group.key, artifact, group.platform)
+        on_hosts(fleet, build_folder.clear, {host: (folder,)})
+        return artifact
+
+    def _check_outputs(self, group: Group, made: Manifest) -> None:
+        built = f"the build on {group.builder.name} succeeded, and"
+        if not made.files:
+            how = (
+                "add install() rules, or name {{ build.out }} as an output folder in `defines`"
+                if self.specs[group.hosts[0]].cmake
+                else "put the files into {{ build.out }}"
+            )
+            raise WorkError(f"{built} its artifact is empty", hint=how)
+        patterns = dict.fromkeys(each for host in group.hosts for each in self.specs[host].outputs)
+        if absent := [pattern for pattern in patterns if not made.has(pattern)]:
+            raise WorkError(
+                f"{built} its artifact lacks these outputs: {', '.join(absent)}",
+                hint="a stage or a device target may have been skipped without a word",
+            )
+
+
+def _script_digests(runner: Runner, builder: Host, cells: Sequence[Cell], folder: str) -> dict[str, str]:
+    ranks = [rank for cell in cells if cell.action for rank in cell.action.ranks]
+    scripts = sorted({each for rank in ranks for each in rank.source if not each.startswith(folder)})
+    return on_hosts(runner.fleet, build_folder.script_digests, {builder.name: (scripts,)})[builder.name]
+
+
+def _cached(group: Group, runner: Runner) -> Artifact | None:
+    try:
+        return artifacts.find(group.key)
+    except disk.Damaged as error:
+        runner.warn(f"{error.message}, so it is built again")
+        return None
+
+
+def _run(group: Group, runner: Runner) -> None:
+    errors: dict[tuple[str, ...], FirstError] = defaultdict(FirstError)
+    records = runner.run(
+        group.cells, lambda cell, output: errors[*cell.groups, cell.name].feed(output.stream, output.data)
+    )
+    if failed := first_failure(runner, records):
+        ending = (failed.error or "failed").partition("\n")[0]
+        lines = [
+            f"  | {line}"
+            for line in errors[*failed.groups, failed.name].lines(f"{group.folder}/source", str(group.folder))
+        ]
+        raise WorkError(
+            "\n".join([f"'{failed.name}' failed for {fold(group.hosts)}: {ending}", *lines]),
+            hint=f"the build folder is kept on {group.builder.name}: {group.folder}",
+        )
+
+
+def _named_builders(node: Node, scope: Scope, spec: BuildSpec) -> Sequence[Host]:
+    if spec.builder is None:
+        return ()
+    try:
+        selector = parse_hosts(spec.builder, scope.folder)
+    except InputError as error:
+        raise node["builder"].error(error.message, error.hint) from None
+    if scope.fleet is None:
+        known = {host.name: host for host in scope.hosts}
+        return [known.get(name) or Host(name, "<ip>") for name in selector.names] or scope.hosts[:1]
+    members = scope.fleet.members
+    names = [
+        name
+        for name in selector.names or sorted(name for name in members if members[name].alive)
+        if name not in members or selector.labels.items() <= members[name].labels.items()
+    ]
+    if not names:
+        raise node["builder"].error("no host has the labels of `builder`", "`clusterctl nodes` lists them")
+    return scope.fleet.attach(names).hosts
+
+
+VERB = Verb(BuildSpec, BuildAction, "Build an artifact once for each platform among the hosts.")

@@ -1,0 +1,317 @@
+"""A destination on this host. Every function here runs inside the host's agent.
+
+INTO/current -> releases/HASH       replaced by one rename
+INTO/releases/HASH/                 appears by one rename, verified and whole
+INTO/.clusterctl/                   journal.json, owner, manifests/HASH.json, incoming/HASH/
+"""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from clusterctl.deploy.rollout import envscript
+from clusterctl.deploy.rollout.journal import (
+    HISTORY_LIMIT,
+    Destination,
+    Journal,
+    Mark,
+    Pending,
+    Phase,
+    link_to,
+    release_of,
+)
+from clusterctl.fleet.files import disk, receive
+from clusterctl.fleet.files.manifest import RELEASE_DIGITS, Entry, Manifest, damaged, file_entry, strays
+from clusterctl.model import paths
+from clusterctl.model.errors import WorkError
+
+_RELEASE = re.compile(f"[0-9a-f]{{{RELEASE_DIGITS}}}")
+
+
+def release_dir(into: Path, release: str) -> Path:
+    return into / link_to(release)
+
+
+def incoming_dir(into: Path, release: str) -> Path:
+    return into / ".clusterctl/incoming" / release
+
+
+def _record(into: Path, release: str) -> Path:
+    return into / ".clusterctl/manifests" / f"{release}.json"
+
+
+def _journal(into: Path) -> Journal:
+    return disk.read_document(into / ".clusterctl/journal.json", Journal.from_json) or Journal()
+
+
+def _write(into: Path, journal: Journal) -> None:
+    disk.write_document(into / ".clusterctl/journal.json", journal.to_json())
+
+
+def _link(into: Path) -> str | None:
+    current = into / "current"
+    if current.is_symlink():
+        return os.readlink(current)  # noqa: PTH115 (Path would tidy it)
+    if current.exists():
+        raise WorkError(f"{current} is not a link", hint="move it away; a rollout never replaces real files")
+    return None
+
+
+def _replace_link(link: Path, text: str, draft: Path) -> None:
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(text)
+    draft.replace(link)
+
+
+def _point(into: Path, link: str | None) -> None:
+    if link is None:
+        (into / "current").unlink(missing_ok=True)
+    else:
+        _replace_link(into / "current", link, into / ".clusterctl/current.new")
+    disk.sync(into)
+
+
+def _registry() -> Path:
+    return paths.host_dir() / "destinations"
+
+
+@disk.explained()
+def destinations() -> dict[str, str | None]:
+    """Every folder that a rollout has used on this host and that is still there, with its artifact's name."""
+    found: dict[str, str | None] = {}
+    for path in _registry().glob("*.json"):
+        into = disk.read_document(path, lambda document: Path(document["into"]))
+        if into and (into / ".clusterctl/journal.json").exists():
+            found[str(into)] = None
+            with suppress(WorkError):  # `inspect` reports it, and the other destinations still count
+                mark = _journal(into).latest
+                found[str(into)] = mark.name if mark else None
+    return found
+
+
+def lock_name(into: Path) -> str:
+    """The same for every spelling of the folder."""
+    return "rollout-" + hashlib.sha256(os.fsencode(into.resolve())).hexdigest()[:RELEASE_DIGITS]
+
+
+@disk.explained()
+def claim(into: Path, host: str) -> None:
+    """Hosts that share the folder overwrite each other's claim, which `claimant` then shows."""
+    (into / ".clusterctl").mkdir(parents=True, exist_ok=True)
+    _replace_link(into / ".clusterctl/owner", host, into / f".clusterctl/owner.{host}")
+
+
+@disk.explained()
+def claimant(into: Path) -> str:
+    return (into / ".clusterctl/owner").readlink().name
+
+
+@disk.explained()
+def inspect(into: Path) -> Destination:
+    link = _link(into)
+    release = release_of(link) or ""
+    found = changes(into, release) if _RELEASE.fullmatch(release) else ()
+    return Destination(str(into), link, _journal(into), tuple(_releases(into)), found)
+
+
+def _releases(into: Path) -> list[str]:
+    return sorted(path.name for path in (into / "releases").glob("*") if _record(into, path.name).exists())
+
+
+@disk.explained()
+def changes(into: Path, release: str, additions: bool = True) -> tuple[str, ...]:
+    """How a release differs from what was sent, by reading all of it."""
+    root = release_dir(into, release)
+    if not root.is_dir():
+        return (f"{link_to(release)} is missing",)
+    try:
+        manifest = disk.read_document(
+            _record(into, release), lambda record: Manifest.from_json(record["entries"])
+        )
+    except disk.Damaged:
+        manifest = None
+    if manifest is None:
+        return (f"the manifest of {release} is missing or damaged",)
+    found = [
+        f"{entry.path} is {'modified' if os.path.lexists(root / entry.path) else 'missing'}"
+        for entry in damaged(root, manifest.entries)
+        if "__pycache__" not in entry.path.split("/")  # Python rewrites it, since the sources' times are new
+    ]
+    added = strays(root, manifest.entries) if additions else []
+    return (*found, *(f"{path} was added" for path in added))
+
+
+def _installed(into: Path, manifest: Manifest) -> tuple[Manifest, bytes | None]:
+    """The artifact with this host's env script, unless it brings its own."""
+    if any(entry.path == envscript.NAME for entry in manifest.entries):
+        return manifest, None
+    script = os.fsencode(envscript.render(manifest, str(release_dir(into, manifest.release))))
+    entry = file_entry(envscript.NAME, 0o644, len(script), hashlib.sha256(script).hexdigest())
+    return Manifest((*manifest.entries, entry)), script
+
+
+def _lacking(into: Path, release: str, installed: Manifest) -> list[Entry]:
+    return damaged(release_dir(into, release), installed.entries)
+
+
+@disk.explained()
+def begin(into: Path, manifest: Manifest) -> receive.Pieces:
+    """Get ready to receive a release, and say which bytes are neither here nor half received."""
+    incoming = incoming_dir(into, manifest.release)
+    for other in incoming.parent.glob("*"):
+        if other != incoming:
+            disk.remove(other)
+    installed, script = _installed(into, manifest)
+    lacking = _lacking(into, manifest.release, installed)
+    try:
+        incoming.mkdir(parents=True, exist_ok=True)
+        if script and installed.entries[-1] in lacking:
+            (incoming / envscript.NAME).write_bytes(script)
+        return receive.prepare(incoming, lacking)
+    except (OSError, WorkError):
+        discard(into, manifest.release)
+        raise
+
+
+@disk.explained()
+def discard(into: Path, release: str) -> None:
+    disk.remove(incoming_dir(into, release))
+
+
+@disk.explained()
+def install(into: Path, manifest: Manifest) -> None:
+    """Verify what was received, and make it a release, or mend the release with it file by file."""
+    release = manifest.release
+    incoming, root = incoming_dir(into, release), release_dir(into, release)
+    installed, _ = _installed(into, manifest)
+    lacking = _lacking(into, release, installed)
+    receive.verify(incoming, lacking)
+    disk.write_document(_record(into, release), {"entries": installed.to_json()})
+    if root.is_dir():
+        _mend(root, incoming, lacking)
+        for path in strays(root, installed.entries):
+            disk.remove(root / path)
+        disk.remove(incoming)
+    else:
+        root.parent.mkdir(exist_ok=True)
+        root.unlink(missing_ok=True)
+        incoming.chmod(0o755)
+        disk.sync(incoming)
+        incoming.rename(root)
+    disk.sync(root.parent)
+
+
+def _mend(root: Path, incoming: Path, entries: list[Entry]) -> None:
+    """By rename, never by writing in place: a job may have the file mapped."""
+    for entry in entries:
+        path = root / entry.path
+        if (path.is_dir() and not path.is_symlink()) != (entry.kind == "folder"):
+            disk.remove(path)
+        if entry.kind == "folder":
+            path.mkdir(exist_ok=True)
+            path.chmod(entry.mode)
+        else:
+            (incoming / entry.path).replace(path)
+
+
+@disk.explained()
+def switch(into: Path, mark: Mark) -> None:
+    journal = _journal(into)
+    previous = journal.pending.previous if journal.pending else _link(into)
+    if not (entry := _registry() / f"{lock_name(into)}.json").exists():
+        disk.write_document(entry, {"into": str(into)})
+    _write(into, replace(journal, pending=Pending(mark, previous, "switched")))
+    _point(into, link_to(mark.release))
+
+
+@disk.explained()
+def note(into: Path, phase: Phase) -> None:
+    journal = _journal(into)
+    if journal.pending:
+        _write(into, replace(journal, pending=replace(journal.pending, phase=phase)))
+
+
+@disk.explained()
+def commit(into: Path) -> None:
+    journal = _journal(into)
+    if journal.pending:
+        history, mark = journal.history, journal.pending.mark
+        before = release_of(journal.pending.previous) or ""
+        if not history or history[-1].release != mark.release:  # a mended release is no new one
+            if history and before not in (history[-1].release, mark.release) and before in _releases(into):
+                history = (*history, replace(history[-1], release=before))  # somebody went back by hand
+            history = (*history, mark)[-HISTORY_LIMIT:]
+        _write(into, Journal(history))
+
+
+@disk.explained()
+def restore(into: Path) -> str | None:
+    """Take back an unfinished rollout, and give the link as it is now."""
+    journal = _journal(into)
+    if journal.pending:
+        previous = journal.pending.previous
+        if previous is not None and previous != _link(into) and not (into / previous).is_dir():
+            raise WorkError(f"the previous release, {into / previous}, is gone")
+        _point(into, previous)
+        # On a full disk the journal stays unfinished, which is true enough: the link is what jobs see.
+        with suppress(OSError):
+            _write(into, Journal(journal.history))
+    return _link(into)
+
+
+@disk.explained()
+def undo(into: Path) -> str | None:
+    """Take back the last rollout, finished or not."""
+    journal = _journal(into)
+    if not journal.pending:
+        *history, last = journal.history
+        previous = link_to(history[-1].release)
+        try:
+            _write(into, Journal(tuple(history), Pending(last, previous, "switched")))
+        except OSError:  # a full disk must not bar the way back; the host then shows as drifted
+            _point(into, previous)
+    return restore(into)
+
+
+@disk.explained()
+def prune(into: Path, keep: int) -> None:
+    """Remove the oldest of our releases beyond `keep`. One that was never live goes first."""
+    journal = _journal(into)
+    age = {mark.release: index for index, mark in enumerate(journal.history)}
+    ranked = sorted(_releases(into), key=lambda release: age.get(release, -1), reverse=True)
+    _drop(into, journal, ranked[keep:])
+
+
+@disk.explained()
+def drop_unused(into: Path, wanted: str) -> None:
+    """Remove what earlier failed rollouts left. The wanted release stays for the next try."""
+    journal = _journal(into)
+    used = {wanted, *(mark.release for mark in journal.history)}
+    _drop(into, journal, [release for release in _releases(into) if release not in used])
+
+
+def _drop(into: Path, journal: Journal, doomed: list[str]) -> None:
+    """Never a live, previous or loaded release."""
+    spared = {release_of(_link(into)), *(mark.release for mark in journal.history[-2:])}
+    if journal.pending:
+        spared |= {journal.pending.mark.release, release_of(journal.pending.previous)}
+    for release in set(doomed) - spared - (_loaded(into) if doomed else set()):
+        trash = incoming_dir(into, f"{release}.old")
+        trash.parent.mkdir(exist_ok=True)
+        disk.remove(trash)
+        release_dir(into, release).rename(trash)  # so that no folder in releases/ is ever partial
+        _record(into, release).unlink()
+        disk.remove(trash)
+
+
+def _loaded(into: Path) -> set[str]:
+    """Releases that a process of this user has mapped. It may yet open more of their files."""
+    pattern = re.compile(re.escape(os.fsencode(into.resolve() / "releases")) + rb"/([0-9a-f]+)/")
+    found: set[str] = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            found.update(name.decode() for name in pattern.findall((process / "maps").read_bytes()))
+    return found

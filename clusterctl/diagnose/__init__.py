@@ -1,0 +1,1 @@
+"""Name the slow host, GPU, NIC or link."""

@@ -1,0 +1,195 @@
+"""How fast each pair of hosts ran, relative to the pairs that ran the same thing on like hardware."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import NormalDist, fmean, median
+from typing import Literal
+
+from clusterctl.bench.formulas import bus_factor
+from clusterctl.model.result import Result
+
+THRESHOLD = 0.12  # healthy pairs of a real cluster differ by up to 10%, depending on where they sit
+FASTEST_SHARE = 0.05  # normal is sought from the top down, so that it holds when most pairs are slow
+TWOFOLD = math.log(2)
+_WIDEST_CUT = -math.log(0.6)  # past a loss of 40%, what looks like scatter is more likely a mix of faults
+_WIDEST_KNOWN_CUT = math.log(3)
+_STRAY_FLAGS = 0.02  # how many healthy pairs of a group may be flagged by chance
+_COARSE = 0.5  # GB/s; tools print two decimals, so below this the time is the finer figure
+
+Point = tuple[int, str, str]  # a row's size in bytes, data type and operation
+Pair = tuple[str, str]
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Side:
+    """One host of a pair, with the bus ids of the GPUs that took part, where they are known."""
+
+    host: str
+    gpus: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One benchmark run over two hosts."""
+
+    sides: tuple[Side, Side]
+    source: str  # its file, or its round
+    curve: Mapping[Point, float] = field(default_factory=dict)  # GB/s
+    failure: str | None = None
+    like: Hashable = None  # only samples with equal values are compared
+    round: int = 0
+    collective: str = "its run"
+
+    @property
+    def pair(self) -> Pair:
+        first, second = sorted(side.host for side in self.sides)
+        return first, second
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Trial:
+    """A sample, rated. A middling one is too near the cut to accuse a part or to refute an accusation."""
+
+    sample: Sample
+    rating: Literal["normal", "middling", "slow", "failed"]
+    level: float = 0.0  # the logarithm of its speed over the normal speed
+    usual: Mapping[Point, float] = field(default_factory=dict)  # the normal curve, at the sample's sizes
+    # A host that took part in every run compared could be slowing them all, so this one does not clear it.
+    blind: frozenset[str] = frozenset()
+    cut: float = 0.0  # how far below zero a level is slow
+    noise: float = 0.0  # the deviation between like runs that the cut allows for
+
+    @property
+    def loss(self) -> float:
+        return 1.0 if self.rating == "failed" else -math.expm1(self.level)
+
+
+def sides_in(result: Result) -> list[Side]:
+    """The hosts and GPUs that the tool itself reported, in rank order."""
+    gpus: dict[str, set[str]] = {}
+    for device in result.devices:
+        gpus.setdefault(device.host, set()).update([device.busid] if device.busid else [])
+    return [Side(host, frozenset(busids)) for host, busids in gpus.items()]
+
+
+def sample_of(result: Result, sides: tuple[Side, Side], source: str) -> Sample:
+    """Where a table repeats a row, the median stands for it."""
+    figures = defaultdict(list)
+    factor = bus_factor(result.collective, result.ranks) or 1
+    for row in result.rows:
+        if row.size_bytes and row.time_us > 0:
+            printed = row.busbw or 0
+            figure = printed if printed >= _COARSE else row.size_bytes / row.time_us / 1e3 * factor
+            figures[row.size_bytes, row.dtype or "", row.op or ""].append(figure)
+    like = result.tool, result.device, result.collective, result.ranks
+    if result.verdict == "invalid" or not figures:
+        return Sample(sides, source, failure="; ".join(result.reasons[:2]) or "nothing was timed", like=like)
+    curve = {point: median(values) for point, values in figures.items()}
+    sample = Sample(sides, source, curve, like=like)
+    return sample if result.collective == "unknown" else replace(sample, collective=result.collective)
+
+
+def relative_speed(curve: Mapping[Point, float], usual: Mapping[Point, float]) -> float:
+    """The ratio of two curves. Each size counts by its usual bandwidth, since small ones measure latency,
+    and in a sweep the worst counts as the second worst, since one row may have met a hiccup."""
+    rows = sorted((curve[point] / usual[point], usual[point]) for point in usual)
+    if len(rows) >= 4:
+        rows[0] = rows[1][0], rows[0][1]
+    return sum(ratio * weight for ratio, weight in rows) / sum(weight for _, weight in rows)
+
+
+def robust_deviation(values: Sequence[float]) -> float:
+    centre = median(values)
+    return 1.4826 * median(abs(value - centre) for value in values)
+
+
+def rate(
+    samples: Iterable[Sample], threshold: float, share: float, noise: Mapping[Hashable, float]
+) -> list[Trial]:
+    """Every sample that failed or has a like one to be compared with. `noise` is the deviation between
+    runs of each kind, where more is known than their levels show."""
+    trials = []
+    groups = defaultdict(list)
+    for sample in samples:
+        if sample.failure is not None:
+            trials.append(Trial(sample, "failed"))
+        else:
+            groups[sample.like].append(sample)
+    for like, group in groups.items():
+        known = min(_deviations(len(group)) * noise.get(like, 0), _WIDEST_KNOWN_CUT)
+        trials += _rate_group(group, max(-math.log1p(-threshold), known), share)
+    mild = mild_hosts(trials)
+    return [replace(trial, rating="middling") if _is_noise(trial, mild) else trial for trial in trials]
+
+
+def mild_hosts(trials: Iterable[Trial]) -> dict[tuple[str, Hashable], float]:
+    """The mean level of each host that, in one kind of run, is steadily slow but short of the cut."""
+    near = defaultdict(list)
+    for trial in trials:
+        if trial.rating != "failed" and trial.level > -2 * trial.cut:
+            for host in trial.sample.pair:
+                near[host, trial.sample.like].append(trial)
+    means = {key: fmean(trial.level for trial in found) for key, found in near.items() if len(found) >= 3}
+    return {key: mean for key, mean in means.items() if 0.5 < -mean / near[key][0].cut < 1}
+
+
+def _is_noise(trial: Trial, mild: Mapping[tuple[str, Hashable], float]) -> bool:
+    """Noise takes some runs of a mildly slow host past the cut, and they must not pass for bad links."""
+    means = (mild.get((host, trial.sample.like)) for host in trial.sample.pair)
+    return trial.rating == "slow" and any(mean and trial.level > mean - trial.cut / 2 for mean in means)
+
+
+def _rate_group(group: Sequence[Sample], least_cut: float, share: float) -> list[Trial]:
+    levels = defaultdict(list)
+    always: dict[Point, frozenset[str]] = {}
+    for sample in group:
+        hosts = frozenset(sample.pair)
+        for point, figure in sample.curve.items():
+            levels[point].append(math.log(figure))
+            always[point] = always.get(point, hosts) & hosts
+    reference = {
+        point: math.exp(_normal(values, least_cut, share)[0])
+        for point, values in levels.items()
+        if len(always[point]) < 2
+    }
+    rated = []
+    for sample in group:
+        if usual := {point: reference[point] for point in sample.curve if point in reference}:
+            rated.append((sample, usual, math.log(relative_speed(sample.curve, usual))))
+    if not rated:
+        return []
+    centre, cut = _normal([level for _, _, level in rated], least_cut, share)
+    return [
+        Trial(
+            sample,
+            "slow" if level < centre - cut else "middling" if level < centre - cut / 2 else "normal",
+            level - centre,
+            usual,
+            always[max(usual)],
+            cut,
+            cut / _deviations(len(group)) if cut < _WIDEST_KNOWN_CUT else math.inf,
+        )
+        for sample, usual, level in rated
+    ]
+
+
+def _deviations(count: int) -> float:
+    return NormalDist().inv_cdf(1 - _STRAY_FLAGS / count)
+
+
+def _normal(levels: Sequence[float], least_cut: float, share: float) -> tuple[float, float]:
+    """The centre of the fastest cluster of levels, and how far from it a level is out of the ordinary."""
+    ordered = sorted(levels, reverse=True)
+    deviations = _deviations(len(ordered))
+    centre, cut = ordered[math.ceil(len(ordered) * share) - 1], least_cut
+    band: list[float] = []
+    for _ in range(20):
+        near = [level for level in ordered if abs(level - centre) <= cut]
+        if near == band or not near:
+            break
+        band = near
+        centre = median(band)
+        cut = max(least_cut, min(deviations * robust_deviation(band), _WIDEST_CUT))
+    return centre, cut

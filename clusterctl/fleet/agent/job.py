@@ -1,0 +1,195 @@
+"""One host's part of a launch, inside the agent."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from clusterctl.fleet.agent import rank_env
+from clusterctl.fleet.agent.guards import LOST, Ending, Guard
+from clusterctl.fleet.agent.outbox import Outbox, Pipe
+from clusterctl.fleet.events import Ended, Failed, Order
+from clusterctl.model.errors import ClusterctlError, WorkError
+from clusterctl.model.launch import Rank, RankExit
+from clusterctl.model.text import resolve
+from clusterctl.node.processes import JOB_VARIABLE
+
+LINGER_S = 0.25  # for what a rank leaves to finish by itself, such as the tee of a process substitution
+HELPER_TIMEOUT_S = 120.0
+_MOST_CAPTURED_BYTES = 8 << 20
+
+Spec = dict[str, Any]  # what node.child.Child takes
+
+
+@dataclass
+class Site:
+    """What the jobs of one run share on a host."""
+
+    host: str
+    env: Mapping[str, str]
+    run_dir: Path
+    folders: set[Path] = field(default_factory=set)  # made for this run
+    libraries: dict[object, str | None] = field(default_factory=dict)  # what mpi_find has looked up
+
+    def folder(self, cwd: str) -> str:
+        path = resolve(self.run_dir, cwd)
+        inside = Path(os.path.normpath(path)).is_relative_to(self.run_dir)
+        for made in {self.run_dir, path if inside else self.run_dir}:
+            if not made.is_dir():
+                self.folders.update(
+                    each for each in (made, *made.parents) if each.is_relative_to(self.run_dir)
+                )
+                try:
+                    made.mkdir(parents=True, exist_ok=True)
+                except OSError as error:
+                    raise WorkError(f"cannot make the folder {made}: {error.strerror}") from None
+        return str(path)
+
+    def remove_empty_folders(self) -> None:
+        for folder in sorted(self.folders | {self.run_dir}, reverse=True):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
+@dataclass(frozen=True, slots=True)
+class Captured:
+    ok: bool
+    stdout: bytes
+    complaint: str
+
+
+class Job:
+    """Starts each rank under the guard, and ends when all have exited or `stop` is called."""
+
+    def __init__(self, order: Order, site: Site, guard: Guard) -> None:
+        self.order, self.site, self.guard = order, site, guard
+        self.outbox = Outbox(site.host)
+        self.endings: dict[int, Ending] = {}
+        self.error: str | None = None
+        self._stderr: dict[int, Pipe] = {}
+        self._sourced: dict[tuple[tuple[str, ...], str], Mapping[str, str]] = {}
+        self._over = asyncio.Event()
+        self._linger_s = 0.0
+
+    async def run(self) -> None:
+        starting = asyncio.create_task(self._start_or_explain())
+        await self._over.wait()
+        starting.cancel()
+        stopped, stuck = await self.guard.end(self.order.job, self._linger_s)
+        self.release()
+        self.outbox.drain()
+        if stuck:
+            self.error = f"still there after SIGKILL, probably stuck in a driver: {', '.join(stuck)}"
+        elif not self.guard.alive:  # MPI ranks took the guard's parting signal for mpirun's
+            for rank in self.order.ranks:
+                ending = self.endings.setdefault(rank.rank, {"stopped": True})
+                if ending.get("stopped"):
+                    ending.update(code=None, error=LOST, stopped=False)
+        warnings = []
+        if stopped and self._linger_s:
+            names = (name if count == 1 else f"{count} x {name}" for name, count in Counter(stopped).items())
+            warnings.append(f"stopped what the step left running: {', '.join(names)}")
+        self.outbox.put(Ended(tuple(map(self._exit, self.order.ranks)), tuple(warnings), self.error))
+
+    def stop(self, linger_s: float = 0) -> None:
+        if not self._over.is_set():
+            self._linger_s = linger_s
+            self._over.set()
+
+    async def start(self) -> None:
+        for rank, spec in (await self.specs()).items():
+            self.spawn(spec, self.pipes(rank), partial(self.rank_ended, rank))
+            await asyncio.sleep(0)  # hear the guard out, or with many ranks both of us could block writing
+
+    def release(self) -> None:
+        """Called once no process is left."""
+
+    def rank_ended(self, rank: int, ending: Ending) -> None:
+        self.endings[rank] = ending
+        if len(self.endings) == len(self.order.ranks):
+            self.stop(LINGER_S)
+        if ending["code"] != 0 and not ending.get("stopped"):
+            self.outbox.put(Failed())
+
+    def pipes(self, rank: int | None) -> tuple[Pipe, Pipe]:
+        stdout, stderr = self.outbox.open(rank, "stdout"), self.outbox.open(rank, "stderr")
+        if rank is not None:
+            self._stderr[rank] = stderr
+        return stdout, stderr
+
+    def spawn(self, spec: Spec, pipes: tuple[Pipe, Pipe], on_exit: Callable[[Ending], None]) -> None:
+        writers = pipes[0].writer, pipes[1].writer
+        self.guard.spawn(spec, writers, on_exit)
+        for writer in writers:
+            os.close(writer)
+
+    async def specs(self) -> dict[int, Spec]:
+        return {rank.rank: await self._spec(rank) for rank in self.order.ranks}
+
+    async def capture(self, argv: tuple[str, ...], env: Mapping[str, str], cwd: str) -> Captured:
+        """Run a helper under the guard, so that it too ends with the job."""
+        stdout = bytearray()
+        ended: asyncio.Queue[Ending] = asyncio.Queue()
+        pipes = (
+            Pipe(self.outbox, lambda data: stdout.extend(data[: _MOST_CAPTURED_BYTES - len(stdout)])),
+            Pipe(self.outbox, lambda data: None),
+        )
+        self.spawn(unbound(argv, {**env, JOB_VARIABLE: self.order.job}, cwd), pipes, ended.put_nowait)
+        try:
+            ending = await asyncio.wait_for(ended.get(), HELPER_TIMEOUT_S)
+        except TimeoutError:
+            ending = {"code": None, "error": f"it did not finish in {HELPER_TIMEOUT_S:.0f} s"}
+        for pipe in pipes:
+            pipe.drain()
+        complaint = ending.get("error") or "\n".join(pipes[1].tail.strip().splitlines()[-6:])
+        return Captured(ending["code"] == 0, bytes(stdout), complaint)
+
+    async def _start_or_explain(self) -> None:
+        try:
+            await self.start()
+        except Exception as error:
+            why = str(error) if isinstance(error, ClusterctlError | OSError) else repr(error)
+            for rank in self.order.ranks:
+                self.endings.setdefault(rank.rank, {"code": None, "error": why, "at": time.monotonic()})
+            self.outbox.put(Failed())
+            self.stop()
+
+    async def _spec(self, rank: Rank) -> Spec:
+        cwd = self.site.folder(rank.cwd)
+        env = rank_env.edited(await self._base(rank.source, cwd), rank.env)
+        env.update({"PWD": cwd, JOB_VARIABLE: self.order.job})
+        bound = rank.binding
+        node = bound.numa if bound.memory_node is None else bound.memory_node
+        bind = tuple(bound.cpus), bound.memory, node, dict(rank.limits)
+        spec = unbound((*rank.wrap, *rank.argv), env, cwd)
+        return {**spec, "bind": bind} if bound.cpus or bound.memory != "none" or rank.limits else spec
+
+    async def _base(self, scripts: tuple[str, ...], cwd: str) -> Mapping[str, str]:
+        if not scripts:
+            return self.site.env
+        if (scripts, cwd) not in self._sourced:
+            paths = (str(resolve(Path(), script)) for script in scripts)
+            done = await self.capture(
+                ("bash", "-c", rank_env.SOURCE_SCRIPT, "bash", *paths), self.site.env, cwd
+            )
+            if not done.ok or not done.stdout:
+                why = "the script exits the shell" if done.ok or not done.complaint else done.complaint
+                raise WorkError(f"cannot source {', '.join(scripts)}: {why}")
+            self._sourced[scripts, cwd] = rank_env.sourced(done.stdout)
+        return self._sourced[scripts, cwd]
+
+    def _exit(self, rank: Rank) -> tuple[RankExit, float]:
+        ending: Ending = dict(self.endings.get(rank.rank) or {"stopped": True})
+        at = ending.pop("at", time.monotonic())
+        tail = self._stderr[rank.rank].tail if rank.rank in self._stderr else ""
+        return RankExit(rank.rank, rank.host, stderr_tail=tail, **ending), at
+
+
+def unbound(argv: tuple[str, ...], env: Mapping[str, str], cwd: str) -> Spec:
+    return {"argv": tuple(map(str, argv)), "env": dict(env), "cwd": cwd, "bind": ()}

@@ -1,0 +1,1 @@
+"""Files between the controller and the hosts."""

@@ -1,1 +1,0 @@
-"""Build keys, artifacts, compatibility, releases and waves."""

@@ -1,0 +1,66 @@
+"""The playbook's JSON Schema, made from the models that validate playbooks."""
+
+from typing import Any
+
+from pydantic import Field, create_model
+from pydantic.json_schema import models_json_schema
+
+from clusterctl.plan import verbs
+from clusterctl.playbook.fields import STEP_LIST, Steps
+from clusterctl.playbook.loading import GROUP
+from clusterctl.playbook.modifiers import PlaybookKeys, StepKeys
+
+_TEMPLATE = {"$ref": "#/$defs/Template"}
+
+
+def typed_schema() -> dict[str, Any]:
+    """As if there were no templates: what the reference is written from."""
+    keys: dict[str, Any] = {
+        name: (verbs.verb(name).spec, Field(None, description=verbs.verb(name).summary))
+        for name in verbs.NAMES
+    }
+    keys[GROUP] = Steps, Field(None, description="A group of steps, which inherit its modifiers.")
+    step = create_model("Step", __base__=StepKeys, __doc__=StepKeys.__doc__, **keys)
+    definitions = models_json_schema([(PlaybookKeys, "validation"), (step, "validation")])[1]["$defs"]
+    definitions["Step"]["oneOf"] = [{"required": [name]} for name in keys]
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **definitions.pop("PlaybookKeys"),
+        "title": "clusterctl playbook",
+        "$defs": definitions,
+    }
+
+
+def json_schema() -> dict[str, Any]:
+    schema: dict[str, Any] = _loosened(typed_schema())
+    schema["$defs"]["Template"] = {"type": "string", "pattern": r"\{[{%]"}
+    return schema
+
+
+def _loosened(schema: Any) -> Any:
+    """Let a template stand for any value, and give lists of steps their items."""
+    if isinstance(schema, list):
+        return [_loosened(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get(STEP_LIST):
+        kept = {key: value for key, value in schema.items() if key != STEP_LIST}
+        return kept | {"items": {"$ref": "#/$defs/Step"}, "minItems": 1}
+    loose = {}
+    for key, value in schema.items():
+        if key == "properties":
+            loose[key] = {name: _or_template(each) for name, each in value.items()}
+        elif key in ("items", "additionalProperties") and isinstance(value, dict):
+            loose[key] = _or_template(value)
+        else:
+            # Our tagged unions overlap once a template can be any member.
+            loose["anyOf" if key == "oneOf" and "properties" not in schema else key] = _loosened(value)
+    return loose
+
+
+def _or_template(schema: dict[str, Any]) -> dict[str, Any]:
+    loose: dict[str, Any] = _loosened(schema)
+    if schema.get(STEP_LIST):
+        return loose
+    notes = {key: loose.pop(key) for key in ("description", "default") if key in loose}
+    return notes | {"anyOf": [loose, _TEMPLATE]}

@@ -1,0 +1,218 @@
+"""One cell while it is planned: the `Scope` that a verb is given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from clusterctl.fleet.fleet import Fleet
+from clusterctl.model.hosts import Host, fold
+from clusterctl.model.launch import FREE_PORT, EnvValue, Launch, Launcher, PathEdit, Rank
+from clusterctl.plan.placement import Placement
+from clusterctl.plan.reader import Frame
+from clusterctl.plan.verb import BoundRank, Cell, Command
+from clusterctl.playbook.fields import Text, Texts, Words
+from clusterctl.playbook.modifiers import Env, Limits, PathEditSpec, Ranks, RanksSpec, Timeout
+from clusterctl.playbook.nodes import Node
+from clusterctl.playbook.templates import as_text
+from clusterctl.topology import Machine
+
+if TYPE_CHECKING:
+    from clusterctl.plan.planner import Planner
+
+T = TypeVar("T")
+
+HCA_VARIABLE = "NCCL_IB_HCA"
+_SHELL_PATH = re.compile(r"\$\{?(?:\w*PATH|\w*HOME|LD_PRELOAD|PWD|USER)\b\}?")
+_WITHOUT_A_SHELL = {
+    "env": "to add to a variable, write {prepend: ...} or {append: ...}",
+    "cwd": "for the home folder, write ~",
+}
+_HOSTS_OWN = PathEdit()
+# Made once: the reader's cache is keyed by type, and building a union is slow.
+_ENV, _LIMITS, _RANKS, _TIMEOUT = Env | None, Limits | None, RanksSpec | None, Timeout | None
+_PLACE = {"cwd": Text | None, "source": Texts | None, "wrap": Words | None}
+
+
+class CellScope:
+    def __init__(
+        self, planner: Planner, step: Node, frame: Frame, hosts: Sequence[Host], warnings: dict[str, None]
+    ) -> None:
+        self.name = as_text(step["name"].value)
+        self.run_id = planner.run_id
+        self.matrix = frame.matrix
+        self.hosts = tuple(hosts)
+        self.folder: Path = planner.playbook.folder
+        self.fleet: Fleet | None = planner.inventory.fleet
+        self.earlier: Sequence[Cell] = planner.planned
+        self._planner = planner
+        self._step = step
+        self._frame = frame
+        self._warnings = warnings
+        self._reader = planner.reader(frame, hosts)
+        self._placement = Placement(self._reader, step, planner.inventory.slots, planner.bindings, self.warn)
+        self._bound: dict[bool, list[BoundRank]] = {}
+        self._env_parts: dict[Node, tuple[Node, ...]] = {}
+
+    @property
+    def timeout_s(self) -> float | None:
+        return self._reader.modifier("timeout", _TIMEOUT)
+
+    def machine(self, host: Host) -> Machine:
+        return self._reader.machine(host)
+
+    def read(self, node: Node, kind: type[T], at: Host | BoundRank | None = None) -> T:
+        return self._reader.read(node, kind, at)
+
+    def warn(self, message: str) -> None:
+        self._warnings[message] = None
+
+    def narrow(self, hosts: Sequence[Host], **namespaces: Mapping[str, Any]) -> CellScope:
+        return CellScope(self._planner, self._step, self._frame.seeing(**namespaces), hosts, self._warnings)
+
+    def nested(self, steps: Node, *, cwd: str | None = None) -> tuple[Cell, ...]:
+        frame = replace(
+            self._frame.on(self.hosts), conditions=(), groups=(*self._frame.groups, self.name), within=()
+        )
+        if cwd is not None:
+            frame = frame.entering(Node({}, steps.file, steps.line).having(cwd=cwd))
+        return tuple(cell for step in steps.items for cell in self._planner.expand(step, frame))
+
+    def bound_ranks(self, *, ranked: bool = False) -> Sequence[BoundRank]:
+        ranked = ranked or self._ranks() is not None
+        if ranked not in self._bound:
+            self._bound[ranked] = self._placement.bound_ranks(self.hosts, ranked=ranked)
+        return self._bound[ranked]
+
+    def launch(
+        self,
+        command: Callable[[BoundRank], Command],
+        *,
+        ranked: bool = False,
+        launcher: Launcher | None = None,
+    ) -> Launch:
+        asked = self._ranks()
+        if asked and launcher and asked.launcher not in (None, launcher):
+            raise (self._frame.modifier("ranks") or self._step).error(
+                f"step '{self.name}' needs the {launcher} launcher, not {asked.launcher}",
+                "remove `launcher`: the step picks its own",
+            )
+        launcher = launcher or (asked and asked.launcher) or ("env" if asked or ranked else None)
+        bound_ranks = self.bound_ranks(ranked=ranked)
+        if self._frame.modifier("topology"):
+            self.machine(self.hosts[0])  # a bad file is a mistake even in a step that binds nothing
+        ranks = self._filled(bound_ranks, command, launcher)
+        self._warn_of_site_hcas(bound_ranks)
+        self._warn_of_shell_syntax()
+        mpirun, mpirun_args = (asked.mpirun, asked.mpirun_args) if asked else (None, ())
+        return Launch(tuple(ranks), launcher, self.timeout_s, mpirun, mpirun_args)
+
+    def first_ranks(self, *, ranked: bool = False) -> Sequence[Rank]:
+        firsts = [bound for bound in self.bound_ranks(ranked=ranked) if bound.local_rank == 0]
+        return self._filled(firsts, lambda _: Command(()), None)
+
+    def _filled(
+        self,
+        bound_ranks: Sequence[BoundRank],
+        command: Callable[[BoundRank], Command],
+        launcher: Launcher | None,
+    ) -> list[Rank]:
+        # Unless a template reads `rank`, a host's ranks share their folder, scripts, wrapper and limits.
+        per_rank = any(
+            "rank" in node.uses for key in (*_PLACE, "limits") for node in self._frame.layers.get(key, ())
+        )
+        ranks, place = [], dict[str, Any]()
+        for bound in bound_ranks:
+            if per_rank or bound.local_rank == 0:
+                place = self._place(bound)
+            own = command(bound)
+            env = self._env(bound, own, launcher)
+            ranks.append(
+                Rank(bound.rank, bound.local_rank, bound.host.name, own.argv, env, bound.binding, **place)
+            )
+        return ranks
+
+    def _ranks(self) -> Ranks | None:
+        return self._reader.modifier("ranks", _RANKS, self.hosts[0])
+
+    def _place(self, bound: BoundRank) -> dict[str, Any]:
+        place: dict[str, Any] = {}
+        for key, kind in _PLACE.items():
+            if value := self._reader.modifier(key, kind, bound):
+                place[key] = value
+        limits: dict[str, int | None] = {}
+        for node in self._frame.layers.get("limits", ()):
+            limits |= self._reader.read(node, _LIMITS, bound) or {}
+        return place | {"limits": {name: value for name, value in limits.items() if value is not None}}
+
+    def _env(self, bound: BoundRank, command: Command, launcher: Launcher | None) -> dict[str, EnvValue]:
+        env: dict[str, EnvValue] = dict(bound.binding.env)
+        pinned_hca = env.get(HCA_VARIABLE) if bound.rank in self._placement.pinned_hca else None
+        if HCA_VARIABLE in bound.host.site_env:
+            env.pop(HCA_VARIABLE, None)
+        if launcher == "env":
+            env |= {
+                "RANK": str(bound.rank),
+                "WORLD_SIZE": str(bound.world_size),
+                "LOCAL_RANK": str(bound.local_rank),
+                "LOCAL_WORLD_SIZE": str(bound.local_size),
+                "MASTER_ADDR": self.hosts[0].ip,
+                "MASTER_PORT": FREE_PORT,
+            }
+        env |= command.env
+        for node in self._frame.layers.get("env", ()):
+            self._merge_env(env, node, bound)
+        if pinned_hca is not None:
+            env[HCA_VARIABLE] = pinned_hca
+        if rule_env := self._placement.rule_env.get(bound.rank):
+            self._merge_env(env, rule_env, bound)
+        return env
+
+    def _merge_env(self, env: dict[str, EnvValue], node: Node, bound: BoundRank) -> None:
+        if node not in self._env_parts:
+            self._env_parts[node] = _split(node)
+        for part in self._env_parts[node]:
+            values: Env = self._reader.read(part, _ENV, bound) or {}
+            for name, value in values.items():
+                env[name] = (
+                    value
+                    if value is None or isinstance(value, str)
+                    else _edited(env.get(name, _HOSTS_OWN), value)
+                )
+
+    def _warn_of_shell_syntax(self) -> None:
+        for key, advice in _WITHOUT_A_SHELL.items():
+            for node in (each for layer in self._frame.layers.get(key, ()) for each in layer.walk()):
+                if isinstance(node.value, str) and (found := _SHELL_PATH.search(node.value)):
+                    self.warn(
+                        f"{node.where}: no shell reads `{key}`, so {found[0]} stays as written; {advice}"
+                    )
+
+    def _warn_of_site_hcas(self, bound_ranks: Sequence[BoundRank]) -> None:
+        kept = [
+            bound.host.name
+            for bound in bound_ranks
+            if bound.binding.env.get(HCA_VARIABLE, site := bound.host.site_env.get(HCA_VARIABLE)) != site
+            and site is not None
+            and bound.rank not in self._placement.pinned_hca
+        ]
+        if kept and not any(node.get(HCA_VARIABLE) for node in self._frame.layers.get("env", ())):
+            self.warn(f"{fold(kept)}: the site's own {HCA_VARIABLE} is kept in place of the automatic list")
+
+
+def _split(env: Node) -> tuple[Node, ...]:
+    """Entries grouped by what they read, so that one that differs by rank does not slow the rest."""
+    groups: dict[frozenset[tuple[str, str]], dict[str, Node]] = {}
+    for name, child in env.entries.items():
+        varying = frozenset(each for each in child.reads if each[0] in ("host", "run", "rank"))
+        groups.setdefault(varying, {})[name] = child
+    return tuple(replace(env, value=entries) for entries in groups.values()) or (env,)
+
+
+def _edited(inherited: EnvValue, edit: PathEditSpec) -> EnvValue:
+    if isinstance(inherited, PathEdit):
+        return PathEdit((*edit.prepend, *inherited.prepend), (*inherited.append, *edit.append))
+    return PathEdit(edit.prepend, edit.append).around(inherited)

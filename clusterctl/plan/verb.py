@@ -1,0 +1,209 @@
+"""What a verb sees while it is planned and while it runs, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from clusterctl.model.binding import Binding
+from clusterctl.model.hosts import Host
+from clusterctl.model.launch import EnvValue, Launch, Launcher, Outcome, Output, Rank
+from clusterctl.model.records import BuildRecord, Deployment, StepRecord, StepStatus
+from clusterctl.model.result import Check, Result
+
+if TYPE_CHECKING:
+    from clusterctl.fleet.fleet import Fleet
+    from clusterctl.playbook.nodes import Node
+    from clusterctl.store import Store
+    from clusterctl.topology import Machine
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class BoundRank:
+    """A rank that has its place, and no command yet."""
+
+    host: Host
+    rank: int
+    local_rank: int
+    local_size: int
+    world_size: int
+    binding: Binding
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    argv: tuple[str, ...]
+    env: Mapping[str, EnvValue] = field(default_factory=dict)  # automatic values: the playbook's beat them
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """How an action ended. The engine fills in the rest of the step's record."""
+
+    status: StepStatus
+    error: str | None = None
+    result: Result | None = None
+    checks: tuple[Check, ...] = ()
+    ceiling: float | None = None
+    builds: tuple[BuildRecord, ...] = ()
+    deployments: tuple[Deployment, ...] = ()
+
+
+class Action(Protocol):
+    """A verb lowered for one cell: `plan` prints it and `apply` executes it."""
+
+    @property
+    def ranks(self) -> Sequence[Rank]: ...
+
+    def describe(self) -> Mapping[str, Any]:
+        """What `plan` shows besides the ranks, as JSON values. A `Cell` in it is shown as a planned step."""
+
+    def execute(self, runner: Runner) -> Done:
+        """Do the work. A ClusterctlError raised here fails the step with its message."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Group:
+    """One cell of a `steps` group. Its members share the object."""
+
+    name: str
+    retries: int = 0
+    keep_going: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """A step with one choice of its matrix values."""
+
+    name: str
+    verb: str
+    matrix: Mapping[str, Any]
+    groups: tuple[str, ...]
+    hosts: tuple[str, ...]
+    action: Action | None  # None: `when` left no host
+    retries: int = 0
+    keep_going: bool = False
+    warnings: tuple[str, ...] = ()
+    within: tuple[Group, ...] = ()  # the groups of its own list of steps, outermost first
+
+
+class Scope(Protocol):
+    """One cell while it is planned. Nothing here changes a host."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def matrix(self) -> Mapping[str, Any]: ...
+
+    @property
+    def hosts(self) -> Sequence[Host]: ...
+
+    @property
+    def folder(self) -> Path:
+        """The playbook's folder, to which files that the controller reads are relative."""
+
+    @property
+    def fleet(self) -> Fleet | None:
+        """For looking things up on hosts. None in an offline plan."""
+
+    @property
+    def earlier(self) -> Sequence[Cell]:
+        """The cells planned before this one."""
+
+    @property
+    def timeout_s(self) -> float | None: ...
+
+    def machine(self, host: Host) -> Machine:
+        """The host's topology, with the step's `topology` file taken into account."""
+
+    def read(self, node: Node, kind: type[T], at: Host | BoundRank | None = None) -> T:
+        """Render `node` and validate it as `kind`. Templates see `host` when `at` is given, and `rank`
+        when it is a rank. Keys that a model types as `Steps` come back empty: see `nested`."""
+
+    def bound_ranks(self, *, ranked: bool = False) -> Sequence[BoundRank]:
+        """The cell's ranks, bound. With `ranked`, a step without `ranks` gets `per_host: auto`."""
+
+    def launch(
+        self,
+        command: Callable[[BoundRank], Command],
+        *,
+        ranked: bool = False,
+        launcher: Launcher | None = None,
+    ) -> Launch:
+        """One process a rank, with every modifier applied. `launcher` is what the verb needs; a playbook
+        that names another is in error."""
+
+    def first_ranks(self, *, ranked: bool = False) -> Sequence[Rank]:
+        """Each host's first rank without a command, which shows the folder and environment there."""
+
+    def narrow(self, hosts: Sequence[Host], **namespaces: Mapping[str, Any]) -> Scope:
+        """This cell on other hosts, with more template namespaces, such as `build`."""
+
+    def nested(self, steps: Node, *, cwd: str | None = None) -> tuple[Cell, ...]:
+        """Plan a list of steps that inherit this cell's modifiers. `cwd` replaces the inherited folder."""
+
+    def warn(self, message: str) -> None: ...
+
+
+class Runner(Protocol):
+    """One cell while it runs. Every method may be called from several threads at once."""
+
+    @property
+    def fleet(self) -> Fleet: ...
+
+    @property
+    def store(self) -> Store: ...
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def playbook_name(self) -> str: ...
+
+    @property
+    def force(self) -> bool:
+        """The user passed --force."""
+
+    def launch(
+        self, launch: Launch, on_output: Callable[[Output], None] | None = None, *, echo: bool = True
+    ) -> Outcome:
+        """Run it, log its output and record its ranks. Without `echo`, output goes to the log alone."""
+
+    def run(
+        self, cells: Sequence[Cell], on_output: Callable[[Cell, Output], None] | None = None
+    ) -> tuple[StepRecord, ...]:
+        """Run nested cells in order, up to the first failure. They are shown and stored like any step."""
+
+    def exclusive(self, hosts: Sequence[str]) -> AbstractContextManager[None]:
+        """Hold these hosts' benchmark locks, waiting as long as the user allowed."""
+
+    def sleep(self, seconds: float) -> bool:
+        """Wait, and return False at once if the run is interrupted."""
+
+    def progress(self, text: str) -> None:
+        """Replace the live status line."""
+
+    def partial(self, result: Result) -> None:
+        """What has been measured so far: shown live, and stored in case the controller dies."""
+
+    def say(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Verb:
+    """A verb's module exports one of these as VERB."""
+
+    spec: Any  # the type of its value, for validation and the JSON Schema
+    lower: Callable[[Node, Scope], Action]
+    summary: str

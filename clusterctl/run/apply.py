@@ -1,0 +1,64 @@
+"""Plan a playbook, or plan and run it."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from clusterctl.fleet.locks import HostsBusy
+from clusterctl.model.records import RunRecord
+from clusterctl.plan.hosts import OfflineInventory
+from clusterctl.plan.planner import Plan, Planner
+from clusterctl.playbook.hosts import parse_hosts
+from clusterctl.playbook.loading import Playbook
+from clusterctl.run.listener import Listener
+from clusterctl.run.session import Options, Session, open_session
+
+PLANNED_RUN_ID = "<run>"
+
+
+def plan_offline(playbook: Playbook, hosts: str | None = None, topology: Path | None = None) -> Plan:
+    only = parse_hosts(hosts) if hosts is not None else None
+    return Planner(playbook, OfflineInventory(only, topology), PLANNED_RUN_ID).plan()
+
+
+def rehearse(playbook: Playbook) -> None:
+    """Raise whatever mistake shows without knowing the hosts."""
+    Planner(playbook, OfflineInventory(), PLANNED_RUN_ID, rehearsal=True).plan()
+
+
+def plan(playbook: Playbook, options: Options, listener: Listener | None = None) -> Plan:
+    with open_session(playbook, options, listener) as session:
+        return session.planner.plan()
+
+
+def apply(
+    playbook: Playbook, options: Options, listener: Listener | None = None, *, skip_busy: bool = False
+) -> RunRecord:
+    """With `skip_busy`, hosts that another run has locked or whose GPUs are in use are left out."""
+    with open_session(playbook, options, listener) as session, ExitStack() as locks:
+        if skip_busy:
+            _take_free_hosts(session, locks, force=options.force)
+        planned = session.planner.plan()
+        for warning in planned.warnings:
+            session.warn(warning)
+        records = session.run(planned.cells)
+        if all(each.status == "skipped" for each in records) and not session.cancel.is_set():
+            session.warn("every step was skipped: nothing ran")
+        return session.finish("failed" if any(each.status == "failed" for each in records) else "ok")
+
+
+def _take_free_hosts(session: Session, locks: ExitStack, *, force: bool) -> None:
+    planner, left_out = session.planner, session.inventory.left_out
+    names = {
+        host.name: None
+        for placed in planner.steps()
+        for matrix in planner.matrix(placed)
+        for host in planner.hosts(placed, matrix)
+    }
+    while free := [name for name in names if name not in left_out]:
+        try:
+            locks.enter_context(session.fleet.exclusive(free))
+            break
+        except HostsBusy as busy:
+            left_out |= {name: f"busy, held by {holder}" for name, holder in busy.holders.items()}
+    if free and not force:
+        left_out |= dict.fromkeys(session.fleet.gpu_users(free), "busy, its GPUs run other processes")

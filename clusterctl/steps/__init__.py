@@ -1,1 +1,0 @@
-"""One module per verb: its schema, and what it lowers to."""

@@ -1,0 +1,1 @@
+"""Find the fastest setting at each message size."""

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.rollouts.kit import Site
-
-
-@pytest.fixture
-def site(cluster, tmp_path):
-    return Site(cluster, tmp_path)
