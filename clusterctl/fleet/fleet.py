@@ -20,7 +20,7 @@ from clusterctl.fleet import locks
 from clusterctl.fleet.agent import gpu_users
 from clusterctl.fleet.cluster import Cluster, Member, connect
 from clusterctl.fleet.launch import RunningLaunch
-from clusterctl.fleet.links import HeadWatch, Heartbeat, Link, Transport, by_reason, gather
+from clusterctl.fleet.links import Answers, HeadWatch, Heartbeat, Link, Transport, by_reason, gather
 from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError, UnreachableError, suggest
 from clusterctl.model.hosts import Host, fold
@@ -118,6 +118,24 @@ class Fleet:
         once = by_reason((name, text) for name in links for text in self._warnings.pop(name, ()))
         return dataclasses.replace(outcome, warnings=(*outcome.warnings, *once))
 
+    def each(
+        self,
+        function: Callable[..., T],
+        hosts: Iterable[str] | Mapping[str, tuple[Any, ...]],
+        *args: Any,
+        timeout_s: float = 60,
+        cancel: threading.Event | None = None,
+    ) -> Answers[T]:
+        """Run a module-level function on all these hosts at once, in their agents.
+
+        A mapping gives each host its own arguments, which come before `args`. At the deadline or the
+        cancel we stop waiting; a function that has begun runs on.
+        """
+        pickled = pickle.dumps(function)
+        own = hosts if isinstance(hosts, Mapping) else dict.fromkeys(hosts, ())
+        sent = {name: self._link(name).send("call", pickled, *own[name], *args) for name in own}
+        return gather(sent, timeout_s, cancel)
+
     def call(
         self,
         function: Callable[..., T],
@@ -125,22 +143,16 @@ class Fleet:
         *,
         timeout_s: float = 60,
     ) -> dict[str, T | ClusterctlError]:
-        """Run a module-level function in each host's agent. One that outlasts the timeout is not stopped."""
-        pickled = pickle.dumps(function)
-        sent = ((name, self._link(name).send("call", pickled, *args)) for name, args in args_by_host.items())
-        return gather(sent, timeout_s)
+        answers = self.each(function, args_by_host, timeout_s=timeout_s)
+        return {host: answers.errors.get(host) or answers.values[host] for host in args_by_host}
 
     def ask(
         self, hosts: Iterable[str], function: Callable[..., T], *args: Any, timeout_s: float = 60
     ) -> dict[str, T]:
-        answers: dict[str, Any] = self.call(function, dict.fromkeys(hosts, args), timeout_s=timeout_s)
-        for answer in answers.values():
-            if isinstance(answer, ClusterctlError):
-                raise answer
-        return answers
+        return self.each(function, list(hosts), *args, timeout_s=timeout_s).all()
 
     def share(self, data: bytes) -> Any:
-        """An argument for `call` or `ask`, not nested in another, that arrives as a buffer, once a host."""
+        """An argument for `each`, not nested in another, that arrives as a buffer, once a host."""
         return self._agents.share(data)
 
     @contextlib.contextmanager
@@ -167,17 +179,11 @@ class Fleet:
             name: (self.host(name).accelerator, [gpu.busid for gpu in self.machine(name).gpus], self._mark)
             for name in hosts
         }
-        users = {}
-        for name, answer in self.call(gpu_users.find, args).items():
-            if isinstance(answer, ClusterctlError):
-                raise answer
-            if answer:
-                users[name] = answer
-        return users
+        return {name: users for name, users in self.each(gpu_users.find, args).all().items() if users}
 
     def close(self) -> None:
         """Give the leases back. A host that does not answer finds out when its own expires."""
-        gather(((name, link.send("detach")) for name, link in list(self._links.items())), _DETACH_S)
+        gather({name: link.send("detach") for name, link in list(self._links.items())}, _DETACH_S)
         self._heartbeat.stop()
         self.head.stop()
         for link in self._links.values():
@@ -209,13 +215,12 @@ class Fleet:
             answers[member.name] = self._greet(link, member)
         if members:
             self._agents.retire_others(members)
-        gather(answers.items(), _PROMPT_S)
+        gather(answers, _PROMPT_S)
         undialled = self._dial([member for member in members if not answers[member.name].done()], links)
         failed = {}
-        for name, answer in gather(answers.items(), _ATTACH_S).items():
-            if isinstance(answer, ClusterctlError):
-                links[name].lose(answer.message)
-                failed[name] = links[name].lost or answer.message
+        for name, error in gather(answers, _ATTACH_S).errors.items():
+            links[name].lose(error.message)
+            failed[name] = links[name].lost or error.message
         # An agent that had just died, or was just being replaced, is started anew.
         retried = [self.members[name] for name in failed if links[name].refused and name not in undialled]
         if again and retried:

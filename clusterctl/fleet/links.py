@@ -5,16 +5,21 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from clusterctl.fleet import network
 from clusterctl.fleet.events import NoLease
-from clusterctl.model.errors import ClusterctlError, UnreachableError, WorkError
+from clusterctl.model.errors import ClusterctlError, InputError, UnreachableError, WorkError
 from clusterctl.model.hosts import fold
 from clusterctl.node.guard import LEASE_S
 
+T = TypeVar("T")
+
+CANCEL_CHECK_S = 0.25  # a threading.Event cannot be waited for together with something else
+_MOST_REASONS = 8
 BEAT_S = 2.0
 # Counted in beats and not by the clock, so that a controller that was itself held up blames no host.
 _BEATS_TO_LOSS = int(LEASE_S / BEAT_S)
@@ -160,14 +165,51 @@ def by_reason(pairs: Iterable[tuple[str, str]]) -> list[str]:
     return [f"{fold(names)}: {reason}" for reason, names in hosts.items()]
 
 
-def gather(answers: Iterable[tuple[str, Future[Any]]], timeout_s: float) -> dict[str, Any]:
-    """Each host's answer, or its ClusterctlError."""
-    pending = dict(answers)
+def list_reasons(reasons: Mapping[str, Iterable[str]]) -> str:
+    """The first few reasons, each on a line with the hosts that gave it."""
+    lines = by_reason((host, reason) for host, each in reasons.items() for reason in each)
+    more = [f"and {len(lines) - _MOST_REASONS} more"] if lines[_MOST_REASONS:] else []
+    return "\n".join(lines[:_MOST_REASONS] + more)
+
+
+@dataclass(frozen=True)
+class Answers(Generic[T]):
+    """Each host that was asked is in one of the two, in the order of asking."""
+
+    values: dict[str, T]
+    errors: dict[str, ClusterctlError]
+
+    @property
+    def reasons(self) -> dict[str, list[str]]:
+        return {host: [error.message] for host, error in self.errors.items()}
+
+    def all(self) -> dict[str, T]:
+        """The values. If any host failed, all failures are raised as one, of the first one's kind."""
+        errors = list(self.errors.values())
+        if len(errors) > 1:
+            hint = next((error.hint for error in errors if error.hint), None)
+            kinds = (kind for kind in (InputError, UnreachableError) if isinstance(errors[0], kind))
+            raise next(kinds, WorkError)(list_reasons(self.reasons), hint=hint)
+        if errors:
+            raise errors[0]
+        return self.values
+
+
+def gather(
+    sent: Mapping[str, Future[T]], timeout_s: float, cancel: threading.Event | None = None
+) -> Answers[T]:
+    """Wait for every host, until the deadline or the cancel."""
     deadline = time.monotonic() + timeout_s
-    results: dict[str, Any] = {}
-    for host, answer in pending.items():
-        try:
-            results[host] = answer.exception(max(0, deadline - time.monotonic())) or answer.result()
-        except TimeoutError:
-            results[host] = WorkError(f"no answer in {timeout_s:g} s", where=host)
-    return results
+    cancel = cancel or threading.Event()
+    answers: Answers[T] = Answers({}, {})
+    for host, answer in sent.items():
+        while not (answer.done() or cancel.is_set()) and (left_s := deadline - time.monotonic()) > 0:
+            wait([answer], min(left_s, CANCEL_CHECK_S))
+        if not answer.done():
+            why = "interrupted" if cancel.is_set() else f"no answer in {timeout_s:g} s"
+            answers.errors[host] = WorkError(why, where=host)
+        elif isinstance(error := answer.exception(), ClusterctlError):
+            answers.errors[host] = error
+        else:
+            answers.values[host] = answer.result()
+    return answers

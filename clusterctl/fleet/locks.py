@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from clusterctl.fleet.links import Link, by_reason, gather
 from clusterctl.model import paths
-from clusterctl.model.errors import ClusterctlError, WorkError
+from clusterctl.model.errors import WorkError
 
 _ANSWER_S = 30.0
 _ROUND_S = 1.0  # how long one request waits on the host, and so how soon a cancel is noticed
@@ -100,7 +100,7 @@ def acquire(
 
 
 def release(links: Iterable[Link], name: str) -> None:
-    gather(((link.host, link.send("unlock", name)) for link in links), _ANSWER_S)
+    gather({link.host: link.send("unlock", name) for link in links}, _ANSWER_S)
 
 
 def _describe(holders: Mapping[str, str]) -> str:
@@ -110,9 +110,6 @@ def _describe(holders: Mapping[str, str]) -> str:
 def _try(
     links: Mapping[str, Link], hosts: list[str], name: str, wait_s: float, held: set[str]
 ) -> dict[str, str]:
-    answers = gather(((host, links[host].send("lock", name, wait_s)) for host in hosts), _ANSWER_S)
-    held.update(host for host, answer in answers.items() if answer is None)
-    for answer in answers.values():
-        if isinstance(answer, ClusterctlError):
-            raise answer
-    return {host: holder for host, holder in answers.items() if holder}
+    answers = gather({host: links[host].send("lock", name, wait_s) for host in hosts}, _ANSWER_S)
+    held.update(host for host, holder in answers.values.items() if holder is None)
+    return {host: holder for host, holder in answers.all().items() if holder}

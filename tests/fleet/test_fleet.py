@@ -34,17 +34,20 @@ def test_an_unknown_or_dead_host_fails_unless_skipped(agents, names, message):
 
 
 def test_calls_answer_or_fail_host_by_host(fleet):
-    answers = fleet.call(divmod, {"a": (7, 2), "b": (7, 0)})
-    assert answers["a"] == (3, 1)
-    assert str(answers["b"]).startswith("b: ZeroDivisionError")
-    with pytest.raises(InputError, match="a: no luck\n  hint: a hint"):
-        fleet.ask(["a", "b"], refuse, "luck")
+    answers = fleet.each(divmod, {"a": (7, 2), "b": (7, 0)})
+    assert answers.values == {"a": (3, 1)}
+    assert str(answers.errors["b"]).startswith("b: ZeroDivisionError")
+    with pytest.raises(InputError, match="a,b: no luck\n  hint: a hint"):
+        fleet.each(refuse, ["a", "b"], "luck").all()
 
 
-def test_a_call_that_hangs_times_out_and_blocks_no_other(fleet):
+def test_a_call_that_hangs_times_out_or_is_cancelled_and_blocks_no_other(fleet):
     with pytest.raises(WorkError, match=r"a: no answer in 0\.1 s"):
-        fleet.ask(["a"], time.sleep, 2, timeout_s=0.1)
-    assert fleet.ask(["a"], os.getpid) == {"a": os.getpid()}
+        fleet.each(time.sleep, ["a"], 2, timeout_s=0.1).all()
+    cancel = threading.Event()
+    threading.Timer(0.3, cancel.set).start()
+    assert fleet.each(time.sleep, ["a"], 30, cancel=cancel).reasons == {"a": ["interrupted"]}
+    assert fleet.each(os.getpid, ["a"]).all() == {"a": os.getpid()}
 
 
 def test_site_settings_come_from_nccl_conf_and_the_environment(tmp_path):
