@@ -16,7 +16,7 @@ import click
 import pytest
 
 from clusterctl.cli.main import cli
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 from docs.generate import pages
 from tests.support import ROOT, clusterctl
 

@@ -11,7 +11,7 @@ from clusterctl.model.hosts import fold
 from clusterctl.model.records import StepRecord
 from clusterctl.plan.planner import Placed
 from clusterctl.run.listener import Listener
-from clusterctl.run.session import Options, Session
+from clusterctl.run.run import Options, Run
 
 TIMEOUT_S = 600
 _MOST_MESSAGES = 20
@@ -49,7 +49,7 @@ class Once(Listener):
             return len(self._heard) <= _MOST_MESSAGES
 
 
-def choose_step(session: Session, name: str | None, suits: Callable[[Placed], bool]) -> Placed:
+def choose_step(session: Run, name: str | None, suits: Callable[[Placed], bool]) -> Placed:
     """The bench step of this name, or else the first that suits, or else the first."""
     root = session.planner.playbook.root
     benches = [placed for placed in session.planner.steps() if placed.verb == "bench"]
@@ -71,7 +71,7 @@ def with_deadline(placed: Placed, timeout_s: float | None) -> Placed:
 
 
 @contextmanager
-def holding(session: Session, hosts: Sequence[str], options: Options, listener: Listener) -> Iterator[None]:
+def holding(session: Run, hosts: Sequence[str], options: Options, listener: Listener) -> Iterator[None]:
     """Another job between two runs would be taken for a fault, or for a gain."""
     left_out = session.inventory.left_out
     for why in dict.fromkeys(left_out.values()):

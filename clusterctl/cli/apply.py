@@ -77,7 +77,7 @@ def apply_command(
     from clusterctl.cli.live import Live
     from clusterctl.cli.show import print_summary, run_json
     from clusterctl.run.apply import apply
-    from clusterctl.run.session import Options, load
+    from clusterctl.run.run import Options, load
 
     loaded = load(playbook, settings)
     terminal = Terminal(stderr=as_json)

@@ -108,7 +108,7 @@ def diagnose_command(
 def _live(playbook: Path, threshold: float, given: dict[str, Any], terminal: Terminal) -> RunRecord:
     from clusterctl.cli.live import Status
     from clusterctl.diagnose.live import Method, diagnose
-    from clusterctl.run.session import Options, load
+    from clusterctl.run.run import Options, load
 
     loaded = load(playbook, given.pop("settings"))
     method = Method(threshold=threshold, **{name: given.pop(name) for name in _METHOD})

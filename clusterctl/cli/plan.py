@@ -63,8 +63,8 @@ def plan_command(
 
     from clusterctl.cli.live import Status
     from clusterctl.run.apply import plan, plan_offline
+    from clusterctl.run.run import Options, known_secrets, load
     from clusterctl.run.runner import learn_secrets
-    from clusterctl.run.session import Options, known_secrets, load
 
     loaded = load(playbook, settings)
     if offline:

@@ -41,7 +41,7 @@ def validate_command(playbooks: tuple[Path, ...], settings: tuple[str, ...], as_
 
 def _validate(path: Path, settings: tuple[str, ...]) -> dict[str, Any]:
     from clusterctl.run.apply import rehearse
-    from clusterctl.run.session import load
+    from clusterctl.run.run import load
 
     try:
         playbook = load(path, settings)

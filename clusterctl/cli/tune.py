@@ -81,7 +81,7 @@ def tune_command(
       clusterctl tune sweep.yaml --default proto=Simple --min-gain 5% --json
     """
     from clusterctl.cli.live import Status
-    from clusterctl.run.session import Options, load
+    from clusterctl.run.run import Options, load
     from clusterctl.store import Store
     from clusterctl.store.outputs import write_output
     from clusterctl.tune.live import Search, tune

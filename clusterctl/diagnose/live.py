@@ -16,7 +16,7 @@ from clusterctl.model.records import RunRecord
 from clusterctl.model.units import plural
 from clusterctl.playbook.loading import Playbook
 from clusterctl.run.listener import Listener
-from clusterctl.run.session import Options, open_session
+from clusterctl.run.run import Options, open_run
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Method:
 
 def diagnose(playbook: Playbook, options: Options, method: Method, listener: Listener) -> RunRecord:
     listener.progress("connecting")
-    with open_session(playbook, options, Once(listener), kind="diagnose") as session:
+    with open_run(playbook, options, Once(listener), kind="diagnose") as session:
         placed = choose_step(session, method.step, lambda each: not each.step.get("each_host"))
         bench = PairBench(session, with_deadline(placed, method.timeout_s))
         if len(bench.hosts) < 2:

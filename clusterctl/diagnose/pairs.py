@@ -9,14 +9,14 @@ from clusterctl.model.errors import ClusterctlError
 from clusterctl.plan.planner import Placed
 from clusterctl.plan.verb import Cell
 from clusterctl.playbook.templates import as_text
-from clusterctl.run.session import Session
+from clusterctl.run.run import Run
 from clusterctl.topology import Machine
 
 
 class PairBench:
     """A step with a matrix runs its first cell: hosts are compared, not settings."""
 
-    def __init__(self, session: Session, placed: Placed) -> None:
+    def __init__(self, session: Run, placed: Placed) -> None:
         self.session = session
         self.placed = placed
         self._matrix = session.planner.matrix(placed)[0]

@@ -10,7 +10,7 @@ from clusterctl.plan.planner import Plan, Planner
 from clusterctl.playbook.hosts import parse_hosts
 from clusterctl.playbook.loading import Playbook
 from clusterctl.run.listener import Listener
-from clusterctl.run.session import Options, Session, open_session
+from clusterctl.run.run import Options, Run, open_run
 
 PLANNED_RUN_ID = "<run>"
 
@@ -26,28 +26,28 @@ def rehearse(playbook: Playbook) -> None:
 
 
 def plan(playbook: Playbook, options: Options, listener: Listener | None = None) -> Plan:
-    with open_session(playbook, options, listener) as session:
-        return session.planner.plan()
+    with open_run(playbook, options, listener) as run:
+        return run.planner.plan()
 
 
 def apply(
     playbook: Playbook, options: Options, listener: Listener | None = None, *, skip_busy: bool = False
 ) -> RunRecord:
     """With `skip_busy`, hosts that another run has locked or whose GPUs are in use are left out."""
-    with open_session(playbook, options, listener) as session, ExitStack() as locks:
+    with open_run(playbook, options, listener) as run, ExitStack() as locks:
         if skip_busy:
-            _take_free_hosts(session, locks, force=options.force)
-        planned = session.planner.plan()
+            _take_free_hosts(run, locks, force=options.force)
+        planned = run.planner.plan()
         for warning in planned.warnings:
-            session.warn(warning)
-        records = session.run(planned.cells)
-        if all(each.status == "skipped" for each in records) and not session.cancel.is_set():
-            session.warn("every step was skipped: nothing ran")
-        return session.finish("failed" if any(each.status == "failed" for each in records) else "ok")
+            run.warn(warning)
+        records = run.run(planned.cells)
+        if all(each.status == "skipped" for each in records) and not run.cancel.is_set():
+            run.warn("every step was skipped: nothing ran")
+        return run.finish("failed" if any(each.status == "failed" for each in records) else "ok")
 
 
-def _take_free_hosts(session: Session, locks: ExitStack, *, force: bool) -> None:
-    planner, left_out = session.planner, session.inventory.left_out
+def _take_free_hosts(run: Run, locks: ExitStack, *, force: bool) -> None:
+    planner, left_out = run.planner, run.inventory.left_out
     names = {
         host.name: None
         for placed in planner.steps()
@@ -56,9 +56,9 @@ def _take_free_hosts(session: Session, locks: ExitStack, *, force: bool) -> None
     }
     while free := [name for name in names if name not in left_out]:
         try:
-            locks.enter_context(session.fleet.exclusive(free))
+            locks.enter_context(run.fleet.exclusive(free))
             break
         except HostsBusy as busy:
             left_out |= {name: f"busy, held by {holder}" for name, holder in busy.holders.items()}
     if free and not force:
-        left_out |= dict.fromkeys(session.fleet.gpu_users(free), "busy, its GPUs run other processes")
+        left_out |= dict.fromkeys(run.fleet.gpu_users(free), "busy, its GPUs run other processes")

@@ -13,7 +13,7 @@ from clusterctl.model.units import plural
 from clusterctl.plan.verb import Cell
 from clusterctl.playbook.loading import Playbook
 from clusterctl.run.listener import Listener
-from clusterctl.run.session import Options, Session, open_session
+from clusterctl.run.run import Options, Run, open_run
 from clusterctl.tune.cells import describe, named_defaults, plan_defaults
 from clusterctl.tune.export import Job, Setting
 from clusterctl.tune.search import DEFAULTS, MIN_GAIN, REPEATS, Phase, Times, Tuning
@@ -41,7 +41,7 @@ class Tuned:
 
 def tune(playbook: Playbook, options: Options, search: Search, listener: Listener) -> Tuned:
     listener.progress("connecting")
-    with open_session(playbook, options, Once(listener), kind="tune") as session:
+    with open_run(playbook, options, Once(listener), kind="tune") as session:
         planner = session.planner
         placed = with_deadline(
             choose_step(session, search.step, lambda each: "matrix" in each.step.entries), search.timeout_s
@@ -86,7 +86,7 @@ def tune(playbook: Playbook, options: Options, search: Search, listener: Listene
 
 class _Trials:
     def __init__(
-        self, session: Session, cells: Mapping[int, Cell], settings: Sequence[Setting], listener: Listener
+        self, session: Run, cells: Mapping[int, Cell], settings: Sequence[Setting], listener: Listener
     ) -> None:
         self.model: Result | None = None  # the defaults' first result, which every other must resemble
         self._session = session

@@ -15,7 +15,7 @@ from clusterctl.model.errors import InputError
 from clusterctl.plan.hosts import OfflineInventory
 from clusterctl.plan.planner import Planner
 from clusterctl.playbook.hosts import parse_hosts
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 from tests.plan.planning import plan, ranks, write
 from tests.support import ROOT
 

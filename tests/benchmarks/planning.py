@@ -8,7 +8,7 @@ import tracemalloc
 from pathlib import Path
 
 from clusterctl.run.apply import plan_offline
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 from tests.benchmarks.measure import interleaved, report, spread, timed, verdict
 from tests.support import ROOT
 

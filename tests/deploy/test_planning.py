@@ -9,7 +9,7 @@ from clusterctl.deploy.build.first_error import FirstError
 from clusterctl.deploy.rollout import measurements, waves
 from clusterctl.model.errors import InputError, WorkError
 from clusterctl.run.apply import plan_offline, rehearse
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 from tests.deploy.kit import tree
 from tests.support import clusterctl_json
 

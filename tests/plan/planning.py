@@ -4,7 +4,7 @@ import textwrap
 
 from clusterctl.run.apply import plan_offline
 from clusterctl.run.records import rank_records
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 
 
 def write(folder, text, name="playbook.yaml"):

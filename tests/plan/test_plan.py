@@ -5,7 +5,7 @@ import pytest
 
 from clusterctl.plan.hosts import OfflineInventory
 from clusterctl.plan.planner import Planner
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 from tests.plan.planning import plan, ranks, write
 from tests.support import clusterctl, clusterctl_json
 

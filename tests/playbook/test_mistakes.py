@@ -6,7 +6,7 @@ import pytest
 
 from clusterctl.model.errors import InputError
 from clusterctl.run.apply import rehearse
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 from tests.plan.planning import plan, write
 from tests.support import clusterctl
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from clusterctl.model.errors import InputError
 from clusterctl.playbook.yamltree import parse_yaml
 from clusterctl.run.apply import rehearse
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 
 PLAYBOOK = """# 带宽测试
 name: demo

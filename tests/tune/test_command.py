@@ -7,7 +7,7 @@ import pytest
 from clusterctl.model.errors import InputError
 from clusterctl.plan.hosts import OfflineInventory
 from clusterctl.plan.planner import Planner
-from clusterctl.run.session import load
+from clusterctl.run.run import load
 from clusterctl.store import Store
 from clusterctl.tune.cells import describe, named_defaults, plan_defaults
 from tests.support import ROOT, clusterctl

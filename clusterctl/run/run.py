@@ -1,9 +1,9 @@
-"""A connected fleet and one recorded run: what apply, diagnose and tune all stand on.
+"""One run, whoever drives it: a connected fleet, a planner, and the record in the store.
 
-with open_session(playbook, options, listener, kind="tune") as session:
-    placed = session.planner.steps()[0]
-    record = session.execute(session.planner.cell(placed, matrix, hosts))
-    run = session.finish("ok")
+with open_run(playbook, options, listener, kind="tune") as run:
+    placed = run.planner.steps()[0]
+    step = run.execute(run.planner.cell(placed, matrix, hosts))
+    record = run.finish("ok")
 """
 
 import os
@@ -20,14 +20,14 @@ from types import FrameType
 from clusterctl import __version__, topology
 from clusterctl.fleet.files.receive import put_files
 from clusterctl.fleet.fleet import Fleet, open_fleet
-from clusterctl.model.errors import ClusterctlError
+from clusterctl.model.hosts import Host
 from clusterctl.model.records import Diagnosis, HostRecord, RunKind, RunRecord, RunStatus, StepRecord
 from clusterctl.model.secrets import Secrets
 from clusterctl.plan import verbs
 from clusterctl.plan.hosts import LiveInventory
 from clusterctl.plan.planner import Planner
 from clusterctl.plan.verb import Cell
-from clusterctl.playbook.hosts import parse_hosts
+from clusterctl.playbook.hosts import HostSelector, parse_hosts
 from clusterctl.playbook.loading import Playbook, load_playbook
 from clusterctl.run.listener import Listener
 from clusterctl.run.runner import Execution, learn_secrets
@@ -58,34 +58,39 @@ def known_secrets(playbook: Playbook) -> Secrets:
     return secrets
 
 
-class Session:
-    """The run is first stored when something is executed, so a playbook mistake leaves no record."""
+class Run:
+    """It is first stored when something is executed, so a playbook mistake leaves no record."""
 
     def __init__(
-        self, planner: Planner, inventory: LiveInventory, execution: Execution, kind: RunKind
+        self,
+        record: RunRecord,
+        playbook: Playbook | None,
+        options: Options,
+        inventory: LiveInventory,
+        execution: Execution,
     ) -> None:
-        self.planner = planner
+        self.id = record.id
+        self.options = options
         self.inventory = inventory
         self.fleet: Fleet = execution.fleet
         self.store = execution.store
-        self.cancel = execution.cancel  # set by Ctrl-C or SIGTERM, once the run has begun
+        self.listener = execution.listener
+        self.cancel = execution.cancel  # set by Ctrl-C, SIGTERM or `runs cancel`
         self.began = self.ended = False
+        self._record = record
+        self._planner = playbook and Planner(playbook, inventory, record.id)
         self._execution = execution
         self._lock = threading.Lock()
         self._shipped: set[tuple[str, str]] = set()
-        playbook = planner.playbook
-        self._run = RunRecord(
-            planner.run_id,
-            playbook.name,
-            kind,
-            "running",
-            time.time(),
-            command=("clusterctl", *sys.argv[1:]),
-            playbook_path=str(playbook.path),
-            playbook_text=playbook.text,
-            vars=playbook.vars,
-            version=__version__,
-        )
+
+    @property
+    def planner(self) -> Planner:
+        assert self._planner, "this run has no playbook"
+        return self._planner
+
+    def hosts(self) -> tuple[Host, ...]:
+        """Those that --hosts chose, or all, attached. `inventory.left_out` has the others."""
+        return self.inventory.select(self.inventory.only or HostSelector())
 
     def run(self, cells: Sequence[Cell]) -> tuple[StepRecord, ...]:
         """Execute cells in order. Of a group that was retried, the last attempt's records are returned."""
@@ -102,8 +107,8 @@ class Session:
         return self.run([replace(cell, within=())])[0]
 
     def warn(self, message: str) -> None:
-        self._run = replace(self._run, warnings=(*self._run.warnings, message))
-        self._execution.listener.warn(self._execution.secrets.text(message))
+        self._record = replace(self._record, warnings=(*self._run.warnings, message))
+        self.listener.warn(self._execution.secrets.text(message))
 
     def finish(
         self, status: RunStatus, *, diagnosis: Diagnosis | None = None, error: str | None = None
@@ -111,7 +116,9 @@ class Session:
         """Store the run's end. If it was interrupted, that is its status."""
         self.ended = True
         status = "interrupted" if self.cancel.is_set() else status
-        self._run = replace(self._run, status=status, ended_at=time.time(), diagnosis=diagnosis, error=error)
+        self._record = replace(
+            self._record, status=status, ended_at=time.time(), diagnosis=diagnosis, error=error
+        )
         return replace(self._save(), steps=tuple(self._execution.steps))
 
     def _save(self) -> RunRecord:
@@ -126,73 +133,83 @@ class Session:
                 )
             )
         secrets = self._execution.secrets
-        run = replace(
-            secrets.scrub(replace(self._run, playbook_text=None)),
-            playbook_text=secrets.yaml(self.planner.playbook.text),
+        record = replace(
+            secrets.scrub(replace(self._record, playbook_text=None)),
+            playbook_text=self._record.playbook_text and secrets.yaml(self._record.playbook_text),
             hosts=secrets.scrub(tuple(hosts)),
             topologies=topologies,
         )
-        self.store.save_run(run)
-        return run
+        self.store.save_run(record)
+        return record
 
     def _ship(self) -> None:
+        """Send the files that planning made, such as a topology for NCCL."""
         wanted = {
             host: ({target: path.read_bytes() for target, path in new},)
-            for host, files in self.planner.files.items()
+            for host, files in (self._planner.files if self._planner else {}).items()
             if (new := [each for each in files.items() if (host, each[0]) not in self._shipped])
         }
-        for host, answer in self.fleet.call(put_files, wanted).items() if wanted else ():
-            if isinstance(answer, ClusterctlError):
-                raise answer
-            self._shipped |= {(host, target) for target in wanted[host][0]}
+        self.fleet.each(put_files, wanted, cancel=self.cancel).all()
+        self._shipped |= {(host, target) for host, (files,) in wanted.items() for target in files}
 
 
 @contextmanager
-def open_session(
-    playbook: Playbook, options: Options, listener: Listener | None = None, kind: RunKind = "apply"
-) -> Iterator[Session]:
+def open_run(
+    source: Playbook | str, options: Options, listener: Listener | None = None, kind: RunKind = "apply"
+) -> Iterator[Run]:
+    """`source` is the playbook, or the name of a run that has none and makes its own cells."""
     listener = listener or Listener()
-    playbook.require_vars()
+    playbook = None if isinstance(source, str) else source
+    record = _new_record(source, kind)
     only = parse_hosts(options.hosts) if options.hosts is not None else None
-    run_id = new_run_id()
     with ExitStack() as stack:
         store = stack.enter_context(Store())
         listener.progress("connecting")
         fleet = stack.enter_context(
-            open_fleet(options.address, run_id=run_id, purpose=f"{kind} {playbook.name}")
+            open_fleet(options.address, run_id=record.id, purpose=f"{kind} {record.name}")
         )
         inventory = LiveInventory(fleet, only, skip_unreachable=options.skip_unreachable)
         execution = Execution(
             fleet,
             store,
-            run_id,
-            playbook.name,
+            record.id,
+            record.name,
             listener,
-            known_secrets(playbook),
+            known_secrets(playbook) if playbook else Secrets(os.environ),
             threading.Event(),
             options.force,
             options.wait_s,
         )
-        session = Session(Planner(playbook, inventory, run_id), inventory, execution, kind)
-        stack.enter_context(_cancel_on_signals(session))
-        stack.enter_context(_heartbeat(session, run_id))
+        run = Run(record, playbook, options, inventory, execution)
+        stack.enter_context(_cancel_on_signals(run))
+        stack.enter_context(_heartbeat(run))
         listener.progress("planning")
         try:
-            yield session
+            yield run
         except BaseException as error:
-            if session.began and not session.ended:
+            if run.began and not run.ended:
                 with suppress(StoreError):  # the first failure is the one to report
-                    session.finish("failed", error=str(error) or None)
+                    run.finish("failed", error=str(error) or None)
             raise
 
 
+def _new_record(source: Playbook | str, kind: RunKind) -> RunRecord:
+    name = source if isinstance(source, str) else source.name
+    command = ("clusterctl", *sys.argv[1:])
+    record = RunRecord(new_run_id(), name, kind, "running", time.time(), command=command, version=__version__)
+    if isinstance(source, str):
+        return record
+    source.require_vars()
+    return replace(record, playbook_path=str(source.path), playbook_text=source.text, vars=source.vars)
+
+
 @contextmanager
-def _cancel_on_signals(session: Session) -> Iterator[None]:
+def _cancel_on_signals(run: Run) -> Iterator[None]:
     """One signal stops the ranks and keeps the run. A second leaves at once, and the lease cleans up."""
 
     def handle(number: int, frame: FrameType | None) -> None:
-        orderly = session.began and not session.cancel.is_set()
-        session.cancel.set()
+        orderly = run.began and not run.cancel.is_set()
+        run.cancel.set()
         if not orderly:
             raise KeyboardInterrupt
 
@@ -209,14 +226,14 @@ def _cancel_on_signals(session: Session) -> Iterator[None]:
 
 
 @contextmanager
-def _heartbeat(session: Session, run_id: str) -> Iterator[None]:
+def _heartbeat(run: Run) -> Iterator[None]:
     stop = threading.Event()
 
     def beat() -> None:
         while not stop.wait(HEARTBEAT_S):
-            if session.began:
+            if run.began:
                 with suppress(StoreError):  # the next step's save reports it
-                    session.store.heartbeat(run_id)
+                    run.store.heartbeat(run.id)
 
     thread = threading.Thread(target=beat, name="store heartbeat", daemon=True)
     thread.start()
