@@ -107,7 +107,7 @@ class Run:
         return self.run([replace(cell, within=())])[0]
 
     def warn(self, message: str) -> None:
-        self._record = replace(self._record, warnings=(*self._run.warnings, message))
+        self._record = replace(self._record, warnings=(*self._record.warnings, message))
         self.listener.warn(self._execution.secrets.text(message))
 
     def finish(
