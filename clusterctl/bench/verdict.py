@@ -21,6 +21,7 @@ class Planned:
     ranks: int | None = None
     sweep: Sweep | None = None  # given only for a run that we launched
     hosts: int | None = None
+    ceiling: float | None = None  # the bus bandwidth that the links allow, in GB/s, if their speeds are known
 
 
 def judge(run: Reading, planned: Planned, failures: Sequence[str] = ()) -> Result:

@@ -6,6 +6,9 @@ from typing import Literal
 
 Verdict = Literal["valid", "unchecked", "invalid"]
 
+INVALID = "the result is invalid"
+ONE_RANK = "one rank measures no communication"
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -43,13 +46,24 @@ class Result:
     notes: tuple[str, ...] = ()  # true of a valid run too: TCP fallback, GPUDirect off, a cut sweep
     devices: tuple[Device, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
+    # Why no figure may be shown, exported or compared; say this in the figure's place. It is always
+    # worked out from the fields above, and is a field so that every JSON form carries it.
+    withheld: str | None = None
+
+    def __post_init__(self) -> None:
+        reason = INVALID if self.verdict == "invalid" else ONE_RANK if self.ranks == 1 else None
+        object.__setattr__(self, "withheld", reason)
+
+    @property
+    def figures(self) -> tuple[Row, ...]:
+        """The rows that may be used as measurements. `rows` is only what the tool printed."""
+        return () if self.withheld else self.rows
 
     @property
     def peak(self) -> Row | None:
-        """The row with the highest bus bandwidth."""
-        return max(
-            (row for row in self.rows if row.busbw is not None), key=lambda r: r.busbw or 0, default=None
-        )
+        """The figure with the highest bus bandwidth."""
+        known = (row for row in self.figures if row.busbw is not None)
+        return max(known, key=lambda row: row.busbw or 0, default=None)
 
 
 @dataclass(frozen=True, slots=True)
