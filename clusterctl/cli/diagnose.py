@@ -81,7 +81,6 @@ def diagnose_command(
         raise click.UsageError("give either a PLAYBOOK or --logs DIR")
 
     from clusterctl.store import Store
-    from clusterctl.store.outputs import write_output
 
     terminal = Terminal(stderr=as_json)
     if playbook:
@@ -95,8 +94,8 @@ def diagnose_command(
     if run.status == "interrupted":
         hostfile = None  # half a diagnosis must not replace a list that jobs rely on
     with Store() as store:
-        written = write_output(
-            store, run.id, hostfile, "healthy.txt", "".join(f"{host}\n" for host in found.healthy)
+        written = store.write_output(
+            run.id, hostfile, "healthy.txt", "".join(f"{host}\n" for host in found.healthy)
         )
     terminal.line(f"run {run.id}; healthy hosts in {written}", style="dim")
     if as_json:

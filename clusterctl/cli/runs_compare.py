@@ -12,13 +12,14 @@ from clusterctl.cli.runs_options import choose_steps, complete_run, is_named, lo
 from clusterctl.cli.show import INDENT, fields, print_heading
 from clusterctl.export.comparison import (
     Comparison,
+    Difference,
     StepComparison,
     baseline_for,
     compare_runs,
     compare_steps,
     judgement,
+    run_differences,
 )
-from clusterctl.export.differences import Difference, run_differences
 from clusterctl.export.names import figure, step_label
 from clusterctl.model.errors import InputError, suggest
 from clusterctl.model.records import RunRecord

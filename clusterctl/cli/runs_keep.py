@@ -18,8 +18,7 @@ from clusterctl.model.records import RunRecord, StepRecord
 from clusterctl.model.units import format_size, plural
 from clusterctl.store import Baseline, Store
 from clusterctl.store.baselines import candidates
-from clusterctl.store.prune import Pruned, outdated, prune
-from clusterctl.store.repair import repair
+from clusterctl.store.upkeep import Pruned, outdated, prune, repair
 
 
 @click.command("baseline")

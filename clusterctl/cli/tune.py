@@ -83,7 +83,6 @@ def tune_command(
     from clusterctl.cli.live import Status
     from clusterctl.run.run import Options, load
     from clusterctl.store import Store
-    from clusterctl.store.outputs import write_output
     from clusterctl.tune.live import Search, tune
 
     loaded = load(playbook, settings)
@@ -104,8 +103,8 @@ def tune_command(
         env_path = csv_path = None
     with Store() as store:
         paths = {
-            "env_file": write_output(store, tuned.run.id, env_path, "tuned.env", env.text),
-            "tuner_csv": write_output(store, tuned.run.id, csv_path, "tuner.csv", csv.text),
+            "env_file": store.write_output(tuned.run.id, env_path, "tuned.env", env.text),
+            "tuner_csv": store.write_output(tuned.run.id, csv_path, "tuner.csv", csv.text),
         }
     if chosen is not None:
         terminal.line(f"env file for {tuned.settings[chosen].name}: {paths['env_file']}")

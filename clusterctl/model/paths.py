@@ -48,3 +48,11 @@ def runtime_dir() -> Path:
             hint="set CLUSTERCTL_RUNTIME_DIR to a short path on a local disk",
         )
     return path
+
+
+def write_file(path: Path, content: str | bytes, *, hint: str | None = None) -> None:
+    """Write a file for the user. Python's own error names no file when the disk is full."""
+    try:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    except OSError as error:
+        raise WorkError(f"cannot write it: {error.strerror}", where=str(path), hint=hint) from None

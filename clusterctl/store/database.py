@@ -1,4 +1,4 @@
-"""The SQLite file: opening it, transactions, and a clear message for each way that it fails."""
+"""The SQLite file: its format, transactions, and a clear message for each way that it fails."""
 
 import errno
 import os
@@ -10,12 +10,56 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from clusterctl.model.errors import WorkError
-from clusterctl.store import schema
 from clusterctl.store.codec import BadRecord
 
 BUSY_TIMEOUT_S = 60
 
 _ELSEWHERE = "or set CLUSTERCTL_HOME to another folder"
+APPLICATION_ID = 0x6363746C  # "cctl"
+
+# MIGRATIONS[n] takes format n to n + 1. A released entry is never edited.
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        """CREATE TABLE runs (
+            id TEXT PRIMARY KEY, name TEXT NOT NULL, kind TEXT NOT NULL, started_at REAL NOT NULL,
+            controller TEXT, heartbeat_at REAL NOT NULL, record TEXT NOT NULL)""",
+        "CREATE INDEX runs_by_time ON runs (started_at)",
+        "CREATE INDEX runs_by_name ON runs (name, kind, started_at)",
+        """CREATE TABLE steps (
+            run_id TEXT NOT NULL REFERENCES runs ON DELETE CASCADE, position INTEGER NOT NULL,
+            record TEXT NOT NULL, PRIMARY KEY (run_id, position))""",
+        "CREATE TABLE topologies (digest TEXT PRIMARY KEY, xml TEXT NOT NULL)",
+        """CREATE TABLE run_topologies (
+            run_id TEXT NOT NULL REFERENCES runs ON DELETE CASCADE, fingerprint TEXT NOT NULL,
+            digest TEXT NOT NULL REFERENCES topologies, PRIMARY KEY (run_id, fingerprint))""",
+        "CREATE INDEX run_topologies_by_digest ON run_topologies (digest)",
+        """CREATE TABLE baselines (
+            key TEXT PRIMARY KEY, name TEXT NOT NULL, playbook TEXT NOT NULL, saved_at REAL NOT NULL,
+            run_id TEXT NOT NULL REFERENCES runs, position INTEGER NOT NULL)""",
+        """CREATE TABLE latest (
+            topic TEXT NOT NULL, key TEXT NOT NULL, at REAL NOT NULL,
+            run_id TEXT NOT NULL REFERENCES runs ON DELETE CASCADE, record TEXT NOT NULL,
+            PRIMARY KEY (topic, key))""",
+        "CREATE INDEX latest_by_run ON latest (run_id)",
+    ),
+)
+
+
+def current_format() -> int:
+    return len(MIGRATIONS)
+
+
+def stored_format(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def upgrade(db: sqlite3.Connection) -> None:
+    """Call inside a transaction, so that a store is upgraded whole or not at all."""
+    for statements in MIGRATIONS[stored_format(db) :]:
+        for statement in statements:
+            db.execute(statement)
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {current_format()}")
 
 
 class StoreError(WorkError):
@@ -77,7 +121,7 @@ class Database:
         with self.lock, explained(self.path):
             if self._absent():
                 with closing(sqlite3.connect(":memory:")) as empty:
-                    schema.upgrade(empty)
+                    upgrade(empty)
                     yield empty
             else:
                 with self._transaction("BEGIN") as db:
@@ -110,11 +154,11 @@ class Database:
         db = self._db = self._db or self._open()
         try:
             db.execute(begin)
-            if self._format(db) < schema.current_format():
+            if self._format(db) < current_format():
                 db.rollback()
                 db.execute("BEGIN IMMEDIATE")
                 self._format(db)  # a newer version may have come first
-                schema.upgrade(db)
+                upgrade(db)
             yield db
             db.commit()
         finally:
@@ -141,10 +185,10 @@ class Database:
         return db
 
     def _format(self, db: sqlite3.Connection) -> int:
-        if db.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
+        if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise Damaged(self.path, "the file is empty, or another program's")
-        found = schema.stored_format(db)
-        if found > schema.current_format():
+        found = stored_format(db)
+        if found > current_format():
             raise newer(self.path, found)
         return found
 
@@ -158,7 +202,7 @@ class Database:
             with closing(sqlite3.connect(draft, isolation_level=None)) as db:
                 db.execute("PRAGMA auto_vacuum = FULL")  # pruning gives the space back
                 db.execute("BEGIN")
-                schema.upgrade(db)
+                upgrade(db)
                 db.commit()
             try:
                 os.link(draft, self.path)
@@ -172,7 +216,7 @@ class Database:
 def newer(path: Path, found: int) -> StoreError:
     return StoreError(
         f"a newer clusterctl wrote this run store: its format is {found}, "
-        f"and this version reads up to {schema.current_format()}",
+        f"and this version reads up to {current_format()}",
         where=str(path),
         hint=f"upgrade clusterctl, {_ELSEWHERE}",
     )

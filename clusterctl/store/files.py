@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from clusterctl.model.records import RunRecord, StepRecord
-from clusterctl.store import codec, schema
+from clusterctl.store import codec
 from clusterctl.store.baselines import Baseline
-from clusterctl.store.database import newer
+from clusterctl.store.database import current_format, newer
 
 RUN_COPY = "run.json.gz"
 BASELINES_COPY = "baselines.json.gz"
@@ -70,6 +70,6 @@ def read_copy(path: Path, kind: type[T]) -> T:
         text = gzip.decompress(path.read_bytes())
     except (OSError, EOFError, zlib.error) as error:
         raise codec.BadRecord(str(error)) from None
-    if (found := codec.loads(_Copy, text).format) > schema.current_format():
+    if (found := codec.loads(_Copy, text).format) > current_format():
         raise newer(path, found)
     return codec.loads(kind, text)

@@ -14,11 +14,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from clusterctl.model.paths import home
+from clusterctl.model.paths import home, write_file
 from clusterctl.model.records import Deployment, Diagnosis, HostRecord, RunRecord, StepRecord
-from clusterctl.store import baselines, codec, files, latest, runs, schema
+from clusterctl.store import baselines, codec, files, latest, runs
 from clusterctl.store.baselines import Baseline
-from clusterctl.store.database import Database, StoreError, explain
+from clusterctl.store.database import Database, StoreError, current_format, explain
 from clusterctl.store.latest import HostTopology, Latest
 from clusterctl.store.logs import LogReader, LogWriter
 
@@ -110,6 +110,15 @@ class Store:
     def log_path(self, run_id: str, index: int) -> Path:
         return files.run_folder(self.root, run_id) / f"{index}.log"
 
+    def write_output(self, run_id: str, chosen: Path | None, name: str, text: str) -> Path:
+        """Write a file where the user chose, and always beside the logs, so that a bad path loses nothing."""
+        kept = files.run_folder(self.root, run_id) / name
+        files.make_private(kept.parent)
+        write_file(kept, text)
+        if chosen:
+            write_file(chosen, text, hint=f"see {kept}")
+        return chosen or kept
+
     def get(self, ref: str) -> RunRecord:
         """The run with this id or unique start of an id, or `last`, or `last~N`."""
         with self._reading() as db:
@@ -152,7 +161,7 @@ class Store:
                 baselines.remove(db, each)
             for each in save:
                 baselines.put(db, each)
-            copy = files.BaselinesCopy(schema.current_format(), tuple(baselines.every(db)))
+            copy = files.BaselinesCopy(current_format(), tuple(baselines.every(db)))
             files.write_copy(files.runs_folder(self.root) / files.BASELINES_COPY, copy)
 
     def latest_steps(self) -> list[Latest[StepRecord]]:
@@ -226,7 +235,7 @@ class Store:
             run = replace(run, topologies=runs.topologies(db, run_id))
         path = files.run_folder(self.root, run_id) / files.RUN_COPY
         try:
-            files.write_copy(path, files.RunCopy(schema.current_format(), run, steps))
+            files.write_copy(path, files.RunCopy(current_format(), run, steps))
         except OSError as error:
             failure = explain(error, path)
             stored = f"only the run's second copy is missing; to see the run: clusterctl runs show {run_id}"

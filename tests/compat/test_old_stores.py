@@ -16,8 +16,8 @@ from clusterctl.export.csv import to_csv
 from clusterctl.export.junit import to_junit
 from clusterctl.export.report import to_html
 from clusterctl.model.launch import Output
-from clusterctl.store import Store, codec, schema
-from clusterctl.store.repair import repair
+from clusterctl.store import Store, codec, database
+from clusterctl.store.upkeep import repair
 
 STORES = sorted(Path(__file__).parent.glob("store-*"))
 
@@ -42,7 +42,7 @@ def within(old, new):
 
 
 def test_the_current_format_has_a_fixture():
-    assert f"store-{schema.current_format()}" in [path.name for path in STORES]
+    assert f"store-{database.current_format()}" in [path.name for path in STORES]
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])

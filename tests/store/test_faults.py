@@ -13,9 +13,8 @@ import pytest
 
 from clusterctl.model.launch import Output
 from clusterctl.model.records import Diagnosis
-from clusterctl.store import Baseline, Store, StoreError, database, schema
-from clusterctl.store.prune import prune
-from clusterctl.store.repair import repair
+from clusterctl.store import Baseline, Store, StoreError, database
+from clusterctl.store.upkeep import prune, repair
 from tests.records import run, step, stored
 from tests.support import ROOT, clusterctl, clusterctl_json, need, need_program
 
@@ -208,8 +207,8 @@ def test_a_newer_store_is_refused_and_never_touched(home):
 @pytest.mark.parametrize(("last", "columns"), [("SELECT 1", 1), ("not SQL", 0)])
 def test_an_older_store_is_upgraded_whole_or_not_at_all(home, monkeypatch, last, columns):
     record = stored(step())
-    format_now = schema.current_format()
-    monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, ("ALTER TABLE runs ADD extra", last)))
+    format_now = database.current_format()
+    monkeypatch.setattr(database, "MIGRATIONS", (*database.MIGRATIONS, ("ALTER TABLE runs ADD extra", last)))
     with suppress(StoreError):
         assert Store().get("last") == record
     assert sql(home, "SELECT count(*) FROM pragma_table_info('runs') WHERE name = 'extra'") == [(columns,)]

@@ -14,8 +14,8 @@ import pytest
 from clusterctl.model.errors import InputError
 from clusterctl.model.launch import Output
 from clusterctl.model.records import Deployment, Diagnosis, HostRecord, PairRecord, StepRecord
-from clusterctl.store import Baseline, Store, codec, controller
-from clusterctl.store.prune import outdated, prune
+from clusterctl.store import Baseline, Store, codec, runs
+from clusterctl.store.upkeep import outdated, prune
 from tests.records import result, run, step, stored
 from tests.support import ROOT, wait_until
 
@@ -149,9 +149,9 @@ def test_a_step_that_was_never_saved_leaves_parents_right(store):
 
 def test_a_controller_on_another_host_is_judged_by_its_heartbeat(store, monkeypatch):
     store.save_run(record := run(status="running"))
-    monkeypatch.setattr(controller, "_pid_space", lambda: "another boot")
+    monkeypatch.setattr(runs, "_pid_space", lambda: "another boot")
     assert store.get("last").status == "running"
-    later = time.time() + controller.STALE_AFTER_S + 1
+    later = time.time() + runs.STALE_AFTER_S + 1
     monkeypatch.setattr(time, "time", lambda: later)
     assert store.get("last").status == "interrupted"
     store.heartbeat(record.id)
@@ -159,8 +159,8 @@ def test_a_controller_on_another_host_is_judged_by_its_heartbeat(store, monkeypa
 
 
 def test_a_reused_pid_is_not_the_controller():
-    assert controller.this_process().alive(0)
-    assert not replace(controller.this_process(), start_ticks="1").alive(time.time())
+    assert runs.this_process().alive(0)
+    assert not replace(runs.this_process(), start_ticks="1").alive(time.time())
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from clusterctl.export import names
-from clusterctl.export.comparison import is_trusted, judgement
-from clusterctl.export.differences import host_facts, run_differences
+from clusterctl.export.comparison import host_facts, is_trusted, judgement, run_differences
 from clusterctl.export.report import chart, heat
 from clusterctl.export.report.benchmarks import benchmarks
 from clusterctl.export.report.placements import placements, recipe
