@@ -12,7 +12,7 @@ import click
 from clusterctl.cli.nodes import host_names
 from clusterctl.cli.options import DURATION
 from clusterctl.cli.output import STATUS_STYLES, Terminal, json_option, print_json
-from clusterctl.fleet.cluster import lifecycle, membership, settings
+from clusterctl.fleet.cluster import lifecycle, membership
 from clusterctl.fleet.cluster.ssh import Reply, Ssh
 from clusterctl.model.errors import UnreachableError, WorkError
 from clusterctl.model.hosts import fold
@@ -82,7 +82,7 @@ def up_command(
     theirs = [f"--label={label}" for label in node["labels"]] + [f"--ports={node['ports']}"] * bool(
         node["ports"]
     )
-    settings.parse_labels(node["labels"])  # refused here, even when they are for other hosts
+    membership.parse_labels(node["labels"])  # refused here, even when they are for other hosts
     if names == others != []:
         node["labels"] = ()
     started = lifecycle.up(_request(**node), port, new_token=new_token)
@@ -182,8 +182,10 @@ def _request(
         token = membership.checked_token(decode(sys.stdin.buffer.read(1 << 16)), "stdin")
     elif token_file is not None:
         token = membership.read_token(Path(token_file))
-    given = settings.Settings(settings.parse_labels(labels), controller_only, *settings.parse_ports(ports))
-    return lifecycle.Request(ip, None if given == settings.Settings() else given, token, foreground)
+    given = membership.Settings(
+        membership.parse_labels(labels), controller_only, *membership.parse_ports(ports)
+    )
+    return lifecycle.Request(ip, None if given == membership.Settings() else given, token, foreground)
 
 
 def _is_here(name: str) -> bool:

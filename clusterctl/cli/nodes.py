@@ -4,7 +4,7 @@ import click
 
 from clusterctl.cli.options import DURATION, address_option
 from clusterctl.cli.output import Terminal, json_option, print_json
-from clusterctl.fleet.cluster import census
+from clusterctl.fleet.cluster import connection
 from clusterctl.model.errors import InputError, UnreachableError
 from clusterctl.model.units import plural
 
@@ -34,7 +34,7 @@ def nodes_command(
       clusterctl nodes --forget gpu07
     """
     gone = host_names(forget, "--forget") if forget is not None else []
-    found = census.take(address, forget=gone, at_least=expect or 0, wait_s=wait_s)
+    found = connection.take_census(address, forget=gone, at_least=expect or 0, wait_s=wait_s)
     if as_json:
         keys = ("name", "ip", "labels", "head", "controller_only")
         nodes = [{key: getattr(each, key) for key in keys} | {"state": state} for each, state in found.hosts]
@@ -51,7 +51,7 @@ def nodes_command(
         )
 
 
-def _print_census(terminal: Terminal, found: census.Census) -> None:
+def _print_census(terminal: Terminal, found: connection.Census) -> None:
     rows = [
         [
             each.name,
@@ -77,7 +77,7 @@ def host_names(hosts: str, use: str) -> list[str]:
         raise InputError(f"{use} needs hosts by name, range or hostfile", hint="write it like 'gpu[01-16]'")
     names = [
         each.name
-        for each, state in census.take(None).hosts
+        for each, state in connection.take_census(None).hosts
         if state != "left"
         and selector.labels.items() <= each.labels.items()
         and each.name in (selector.names or [each.name])

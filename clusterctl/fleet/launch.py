@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import queue
+import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from clusterctl.fleet import causes, events
+from clusterctl.fleet import events
 from clusterctl.fleet.links import Link, by_reason
 from clusterctl.model.errors import ClusterctlError
 from clusterctl.model.hosts import fold
@@ -208,10 +209,10 @@ class RunningLaunch:
             self._exits.setdefault(rank.rank, (RankExit(rank.rank, rank.host, stopped=True), math.inf))
         ends = list(self._exits.values())
         if self._launch.launcher == "mpi" and not self._stopped:
-            ends = causes.under_mpi(ends, self._mpirun_words, mpirun_failed=bool(self._mpirun_error))
+            ends = under_mpi(ends, self._mpirun_words, mpirun_failed=bool(self._mpirun_error))
         by_rank = {each.rank: each for each, _ in ends}
         exits = tuple(by_rank[rank.rank] for rank in self._launch.ranks)
-        cause = causes.earliest(ends)
+        cause = earliest(ends)
         unfinished = [each.host for each in exits if each.stopped]
         error = self._error or (None if cause else self._mpirun_error)  # mpirun echoes a rank's failure
         if unfinished and not (cause or error or self._stopped):
@@ -238,3 +239,45 @@ def _with_port(rank: Rank, port: int) -> Rank:
     return dataclasses.replace(
         rank, argv=tuple(map(put, rank.argv)), wrap=tuple(map(put, rank.wrap)), env=env
     )
+
+
+End = tuple[RankExit, float]  # with its time on the controller's clock
+
+# Open MPI's mpirun says the first, and an MPICH rank the second.
+_ABORTS = (
+    re.compile(r"(?is)MPI_ABORT was invoked on rank (?P<rank>\d+).*?errorcode:? (?P<code>-?\d+)"),
+    re.compile(r"Abort\((?P<code>-?\d+)\) on node (?P<rank>\d+) .*application called MPI_Abort"),
+)
+_MPI_ERROR = re.compile(r"An error occurred in|Fatal error in|peer process has unexpectedly disconnected")
+
+
+def earliest(ends: Sequence[End]) -> RankExit | None:
+    failed = [end for end in ends if not (end[0].ok or end[0].stopped)]
+    return min(failed, key=lambda end: (end[1], end[0].rank))[0] if failed else None
+
+
+def under_mpi(ends: Sequence[End], mpirun_words: str, *, mpirun_failed: bool) -> list[End]:
+    """Mark the rank that brought the job down, where its exit status alone does not show it."""
+    ends = sorted(ends, key=lambda end: end[1])
+    cause = earliest(ends)
+    if cause and (cause.code is None or cause.code < 0):  # a lost host, a refusal or a crash needs no more
+        return ends
+    if not cause and not mpirun_failed:
+        return ends
+    # A rank that calls MPI_Abort is killed with the rest, often after its peers have failed.
+    for words in (mpirun_words, *(each.stderr_tail for each, _ in ends)):
+        for said in filter(None, (pattern.search(words) for pattern in _ABORTS)):
+            return _blame(ends, int(said["rank"]), f"it called MPI_Abort with code {said['code']}")
+    # Nothing else explains the failure, or only a peer's broken connection does.
+    unexplained = not cause or _MPI_ERROR.search(mpirun_words + cause.stderr_tail)
+    if unexplained and ends[0][0].ok and len(ends) > 1 and not any(each.ok for each, _ in ends[1:]):
+        return _blame(ends, ends[0][0].rank, "it exited with status 0 while the others still needed it")
+    return ends
+
+
+def _blame(ends: list[End], rank: int, why: str) -> list[End]:
+    first = ends[0][1] - 1
+    return [
+        (dataclasses.replace(each, stopped=False, error=why), first) if each.rank == rank else (each, at)
+        for each, at in ends
+    ]

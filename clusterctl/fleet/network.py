@@ -4,12 +4,13 @@ import contextlib
 import fcntl
 import socket
 import struct
+from ipaddress import IPv4Interface
 
 from clusterctl.model.errors import InputError, UnreachableError
 
 DEFAULT_PORT = 6379
 _DIAL_TIMEOUT_S = 3.0
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
 def resolve(address: str) -> str:
@@ -63,15 +64,16 @@ def can_bind(ip: str, port: int = 0) -> bool:
     return False
 
 
-def interfaces() -> dict[str, str]:
-    """Each interface's first IPv4 address, loopback aside."""
+def interfaces() -> dict[str, IPv4Interface]:
+    """Each interface's first IPv4 address."""
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                found[name] = socket.inet_ntoa(reply[20:24])
-    return {name: ip for name, ip in found.items() if not is_loopback(ip)}
+                request = struct.pack("256s", name.encode())
+                replies = (fcntl.ioctl(probe, which, request) for which in (_SIOCGIFADDR, _SIOCGIFNETMASK))
+                found[name] = IPv4Interface("/".join(socket.inet_ntoa(each[20:24]) for each in replies))
+    return found
 
 
 def is_loopback(ip: str) -> bool:
@@ -80,7 +82,7 @@ def is_loopback(ip: str) -> bool:
 
 def own_ip(given: str | None, head: str | None = None) -> str:
     """The address or interface given; else the one that faces the head, the only one, or the hostname's."""
-    known = interfaces()
+    known = {name: str(each.ip) for name, each in interfaces().items() if not each.is_loopback}
     choices = ", ".join(f"{ip} ({name})" for name, ip in known.items()) or "127.0.0.1, for this host alone"
     if given:
         ip = known.get(given, given)

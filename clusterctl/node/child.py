@@ -1,4 +1,4 @@
-"""Fork, bind and exec one process. The guard and the shim both start ranks this way."""
+"""What the guard and the shim share: how they start a rank, and how they talk to the agent."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import errno
 import marshal
 import os
 import signal
+import socket
 import warnings  # noqa: F401  (os.execvpe imports it, which would be paid for in every child)
 
 from clusterctl.node.enforce import Refused, enforce, libc
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # importing typing would add a third to the shim's start-up
 if TYPE_CHECKING:
     from typing import Any
 
@@ -19,6 +20,8 @@ _prctl = libc.prctl
 # All that the guard, the shim or Python itself handles or ignores.
 _CHANGED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ)
 _LONGEST_ERROR = 2000  # the report must fit in a pipe that nobody reads yet
+_HEADER = 4
+_MAX_DESCRIPTORS = 2
 
 
 class Child:
@@ -103,3 +106,32 @@ def _exec(argv: tuple[str, ...], env: dict[str, str]) -> None:
         elif error.errno == errno.ENOENT and os.path.exists(program):
             why = "the interpreter or loader that it names is missing (CRLF line ends in a script do this)"
     raise Refused(f"cannot run {program}: {why}")
+
+
+def send(peer: socket.socket, message: object, descriptors: tuple[int, ...] = ()) -> None:
+    body = marshal.dumps(message)  # type: ignore[arg-type]
+    data = len(body).to_bytes(_HEADER, "little") + body
+    sent = socket.send_fds(peer, [data], descriptors) if descriptors else 0
+    if sent < len(data):
+        peer.sendall(data[sent:])
+
+
+def receive(peer: socket.socket) -> tuple[Any, list[int]]:
+    """The next message and its descriptors; None once the other end has gone."""
+    try:
+        header, descriptors, _, _ = socket.recv_fds(peer, _HEADER, _MAX_DESCRIPTORS)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        header += _exactly(peer, _HEADER - len(header))
+        return marshal.loads(_exactly(peer, int.from_bytes(header, "little"))), descriptors
+    except (OSError, EOFError):
+        return None, []
+
+
+def _exactly(peer: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := peer.recv(size - len(data))):
+            raise EOFError
+        data += more
+    return data

@@ -22,8 +22,7 @@ from typing import Any
 if __name__ == "__main__":
     sys.path.insert(0, __file__.rsplit("/", 3)[0])
 
-from clusterctl.node import wire
-from clusterctl.node.child import Child, signal_when_orphaned
+from clusterctl.node.child import Child, receive, send, signal_when_orphaned
 from clusterctl.node.enforce import enforce, libc
 from clusterctl.node.processes import descendants, name_of, signal_all
 
@@ -77,7 +76,7 @@ class Guard:
         expiry = None
         while not self._dismissed:
             if self._sleep(expiry, self._agent.fileno()):
-                message, descriptors = wire.receive(self._agent)
+                message, descriptors = receive(self._agent)
                 if message is None:
                     return
                 if message[0] == "spawn":
@@ -154,7 +153,7 @@ class Guard:
 
     def _tell(self, *message: object) -> None:
         try:
-            wire.send(self._agent, message)
+            send(self._agent, message)
         except OSError:
             self._dismissed = True
 

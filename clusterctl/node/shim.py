@@ -16,8 +16,7 @@ import time
 if __name__ == "__main__":
     sys.path.insert(0, __file__.rsplit("/", 3)[0])
 
-from clusterctl.node import wire
-from clusterctl.node.child import Child
+from clusterctl.node.child import Child, receive, send
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
 
@@ -26,8 +25,8 @@ def main(path: str) -> None:
     rank = next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), None)
     agent = socket.socket(socket.AF_UNIX)
     agent.connect(path)
-    wire.send(agent, ("hello", rank, dict(os.environ)))
-    spec, descriptors = wire.receive(agent)
+    send(agent, ("hello", rank, dict(os.environ)))
+    spec, descriptors = receive(agent)
     if not isinstance(spec, dict):
         sys.exit(spec or "the agent has gone")
 
@@ -37,9 +36,9 @@ def main(path: str) -> None:
         signal.signal(number, lambda *_: signalled.append(True))
     child = Child(spec, descriptors[0], descriptors[1], own_group=False)
     # Should mpirun end this process with KILL, the agent still knows how the rank was bound.
-    wire.send(agent, ("bound", child.granted()))
+    send(agent, ("bound", child.granted()))
     ending = child.ending(os.waitpid(child.pid, 0)[1])
-    wire.send(agent, ("exit", {**ending, "at": time.monotonic(), "stopped": bool(signalled)}))
+    send(agent, ("exit", {**ending, "at": time.monotonic(), "stopped": bool(signalled)}))
     code = ending["code"]
     os._exit(127 if code is None else code if code >= 0 else 128 - code)
 

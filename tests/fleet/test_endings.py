@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.fleet import causes
+from clusterctl.fleet.launch import earliest, under_mpi
 from clusterctl.model.launch import RankExit
 from tests.fleet.local import alive, launch_of, run
 from tests.support import signal_each, wait_until
@@ -151,6 +151,6 @@ KILLED = {"code": -9, "stopped": True}
 )
 def test_blame_under_mpi(in_order, mpirun_words, rank, error):
     ends = [(RankExit(index, "a", **fields), float(index)) for index, fields in enumerate(in_order)]
-    cause = causes.earliest(causes.under_mpi(ends, mpirun_words, mpirun_failed=True))
+    cause = earliest(under_mpi(ends, mpirun_words, mpirun_failed=True))
     assert cause.rank == rank
     assert error in cause.error if error else cause.error is None

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from clusterctl.fleet.agent import mpirun
 from clusterctl.fleet.events import Mpi, MpiPlan
-from clusterctl.fleet.mpi import find as mpi_find
-from clusterctl.fleet.mpi import flavors as mpi_flavors
 from clusterctl.model import paths
 from clusterctl.model.binding import Binding
 from clusterctl.model.launch import PathEdit
@@ -116,15 +115,15 @@ def test_a_timeout_stops_mpi_ranks(fleet):
     ],
 )
 def test_where_a_librarys_launcher_lies(library, family, folder):
-    assert (mpi_find._family(library), mpi_find._bin_folders(library)) == (family, [Path(folder)])
+    assert (mpirun._family(library), mpirun._bin_folders(library)) == (family, [Path(folder)])
 
 
 @pytest.mark.parametrize(
     "found", [Mpi("Open MPI", 4, "/x/mpirun"), Mpi("Open MPI", 5, "/x/mpirun"), Mpi("MPICH", 5, "/x/mpirun")]
 )
 def test_no_transport_is_chosen_for_a_job_across_hosts(found):
-    argv, settings = mpi_flavors.command(found, MpiPlan((("127.0.0.1", 2), ("127.0.0.2", 1)), ()), "/t", {})
-    names = {*settings, *mpi_flavors.rank_defaults(found, alone=False, crowded=False)}
+    argv, settings = mpirun.command(found, MpiPlan((("127.0.0.1", 2), ("127.0.0.2", 1)), ()), "/t", {})
+    names = {*settings, *mpirun.rank_defaults(found, alone=False, crowded=False)}
     assert "127.0.0.1:2,127.0.0.2:1" in argv
     assert not {"--mca", "-iface"} & set(argv)
     assert not {"OMPI_MCA_pml", "OMPI_MCA_btl", "UCX_TLS", "FI_PROVIDER"} & names
@@ -136,7 +135,7 @@ def test_no_transport_is_chosen_for_a_job_across_hosts(found):
 )
 @pytest.mark.parametrize("crowded", [False, True])
 def test_only_crowded_ranks_are_kept_from_spinning(family, setting, crowded):
-    defaults = mpi_flavors.rank_defaults(Mpi(family, 5, "/x/mpirun"), alone=True, crowded=crowded)
+    defaults = mpirun.rank_defaults(Mpi(family, 5, "/x/mpirun"), alone=True, crowded=crowded)
     assert (setting in defaults) == crowded
 
 
@@ -149,7 +148,7 @@ def test_only_crowded_ranks_are_kept_from_spinning(family, setting, crowded):
     ],
 )
 def test_the_users_choice_of_interface_stands(args, env, included):
-    settings = mpi_flavors.command(
-        Mpi("Open MPI", 4, "/x/mpirun"), MpiPlan((("127.0.0.1", 2),), args), "/t", env
-    )[1]
+    settings = mpirun.command(Mpi("Open MPI", 4, "/x/mpirun"), MpiPlan((("127.0.0.1", 2),), args), "/t", env)[
+        1
+    ]
     assert settings.get("OMPI_MCA_btl_tcp_if_include") == included

@@ -13,12 +13,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clusterctl.fleet.agent import facts, rank_env
-from clusterctl.fleet.agent.guards import Guards
-from clusterctl.fleet.agent.job import Job, Site
+from clusterctl.fleet.agent import environment, facts
+from clusterctl.fleet.agent.job import Guards, Job, Site
+from clusterctl.fleet.agent.mpi import MpiJob, remove_stale_folders
 from clusterctl.fleet.events import Ended, Event, MpiPlan, NoLease, Order, Tunnel, TunnelClosed
 from clusterctl.fleet.locks import HeldLocks
-from clusterctl.fleet.mpi.job import MpiJob, remove_stale_folders
 from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError, WorkError
 from clusterctl.model.hosts import Host
@@ -45,8 +44,8 @@ class Agent:
 
     def __init__(self, on_retired: Callable[[], None] | None = None) -> None:
         self._on_retired = on_retired
-        self._warnings = rank_env.shed_ray_priority()
-        self._env = rank_env.host_environment()
+        self._warnings = environment.shed_ray_priority()
+        self._env = environment.host_environment()
         self._guards = Guards(self._env)
         self._leases: dict[str, Lease] = {}
         self._closing: set[asyncio.Task[None]] = set()

@@ -1,10 +1,13 @@
-"""The user's own environment, saved before Ray and we add to it, for ranks to start from."""
+"""The environment that a node saves, and that its ranks start from."""
 
 import contextlib
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+
+from clusterctl.model import paths
+from clusterctl.model.launch import EnvValue, PathEdit
 
 _SAVED = "CLUSTERCTL_SAVED_ENVIRON"
 _PRIVATE = ("RAY_", "CLUSTERCTL_")
@@ -27,8 +30,6 @@ def user_environ() -> dict[str, str]:
 
 def for_node(folder: Path) -> dict[str, str]:
     """Save this process's environment in a node's folder, and return the one to start the node with."""
-    from clusterctl.model import paths
-
     saved = _without_private(os.environ)
     if saved.get("LC_CTYPE") == "C.UTF-8" and "LC_CTYPE" not in _initial("self"):
         del saved["LC_CTYPE"]  # Python's doing, when it starts in the C locale
@@ -55,3 +56,55 @@ def _initial(pid: str) -> dict[str, str]:
 
 def _of_raylet() -> dict[str, str]:
     return _initial(os.environ["RAY_RAYLET_PID"]) if "RAY_RAYLET_PID" in os.environ else {}
+
+
+# PMI and Open MPI variables are there when srun or mpirun started the node, and would misplace our ranks.
+_OUTER_JOB = ("PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_URI", "OMPI_COMM_WORLD_")
+
+# Each script's own output goes to stderr, so that stdout is the environment alone.
+SOURCE_SCRIPT = """
+__scripts=("$@"); set --
+for __script in "${__scripts[@]}"; do
+    source "$__script" >&2 </dev/null || { builtin echo "$__script ended with status $?" >&2; exit 1; }
+done
+exec /usr/bin/env -0
+"""
+_SHELL_OWN = ("_", "SHLVL", "OLDPWD")
+
+
+def host_environment() -> dict[str, str]:
+    return {name: value for name, value in user_environ().items() if not name.startswith(_OUTER_JOB)}
+
+
+def shed_ray_priority() -> list[str]:
+    """Go back to the raylet's niceness and OOM score. Returns a warning for each that the kernel refuses."""
+    if "RAY_RAYLET_PID" not in os.environ:
+        return []
+    raylet, warnings = int(os.environ["RAY_RAYLET_PID"]), []
+    try:
+        os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, raylet))
+    except OSError:
+        warnings.append(
+            f"ranks run at niceness {os.getpriority(os.PRIO_PROCESS, 0)}, which Ray gave its workers; "
+            "start Ray with RAY_worker_niceness=0"
+        )
+    try:
+        Path("/proc/self/oom_score_adj").write_text(Path(f"/proc/{raylet}/oom_score_adj").read_text())
+    except OSError:
+        warnings.append("ranks keep the OOM score of Ray's workers; set RAY_worker_oom_score_adjustment=0")
+    return warnings
+
+
+def sourced(block: bytes) -> dict[str, str]:
+    entries = (os.fsdecode(entry).partition("=") for entry in block.split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals and name not in _SHELL_OWN}
+
+
+def edited(base: Mapping[str, str], edits: Mapping[str, EnvValue]) -> dict[str, str]:
+    env = dict(base)
+    for name, value in edits.items():
+        if value is None:
+            env.pop(name, None)
+        else:
+            env[name] = value.around(env.get(name)) if isinstance(value, PathEdit) else value
+    return env

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from clusterctl.fleet.agent.environment import host_environment
 from clusterctl.fleet.agent.facts import read_or_empty
-from clusterctl.fleet.agent.rank_env import host_environment
 from clusterctl.node import processes
 
 _TOOL_TIMEOUT_S = 30

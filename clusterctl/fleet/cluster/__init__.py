@@ -1,7 +1,7 @@
 """Connect this process to a Ray cluster, or to one of its own. Nothing else initialises Ray.
 
 For those who build on it:
-- Import ray only inside `connect`'s block. The job's namespace is NAMESPACE, so named actors are
+- Import ray only inside `connect`'s block. The job's namespace is fixed, so named actors are
   found again by the next run.
 - Nodes offer no CPUs: give an actor `num_cpus=0` and a NodeAffinitySchedulingStrategy on
   `Member.node_id`. Give it no `runtime_env`: our nodes have no helper to set one up.
@@ -12,7 +12,7 @@ For those who build on it:
   When a node stops, whatever descends from it has five seconds to end, and is then killed.
 """
 
-from clusterctl.fleet.cluster.connection import NAMESPACE, Cluster, connect
+from clusterctl.fleet.cluster.connection import Cluster, connect
 from clusterctl.fleet.cluster.members import Member
 
-__all__ = ["NAMESPACE", "Cluster", "Member", "connect"]
+__all__ = ["Cluster", "Member", "connect"]

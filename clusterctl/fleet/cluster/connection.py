@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import fcntl
-import logging
 import os
 import secrets
 import shutil
 import socket
 import tempfile
-import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from clusterctl.fleet import network, shipping
+from clusterctl.fleet import network
 from clusterctl.fleet.cluster import members, membership
 from clusterctl.fleet.cluster.members import Member
-from clusterctl.fleet.ray import library as ray_library
-from clusterctl.fleet.ray.commands import NodeSpec
-from clusterctl.fleet.ray.node import RayNode, describe_end
+from clusterctl.fleet.ray import client
+from clusterctl.fleet.ray.node import NodeSpec, RayNode, describe_end
 from clusterctl.model import paths
-from clusterctl.model.errors import UnreachableError
-
-NAMESPACE = "clusterctl"
-_GREETING_TIMEOUT_S = 20
-_DISCONNECT_TIMEOUT_S = 5
+from clusterctl.model.errors import InputError, UnreachableError, suggest
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,24 +63,24 @@ def head_client(address: str) -> Iterator[Any]:
     # Any bare ray.init() leaves a token of Ray's behind, and a head that asks for none refuses one.
     if not token and (rays := membership.find_ray_token()) and not _is_open(address):
         token = rays
-    with ray_library.loaded(token):
-        yield ray_library.gcs_client(address)
+    with client.loaded(token):
+        yield client.gcs_client(address)
 
 
 def _is_open(address: str) -> bool:
-    with ray_library.loaded(None), contextlib.suppress(UnreachableError):
-        ray_library.gcs_client(address)
+    with client.loaded(None), contextlib.suppress(UnreachableError):
+        client.gcs_client(address)
         return True
     return False
 
 
 @contextlib.contextmanager
 def _attached(address: str) -> Iterator[Cluster]:
-    with head_client(address) as client:
-        ray_library.check_versions(client, address)
-        nodes = ray_library.node_table(client, address)
-        workers = _workers(members.read(client, nodes))
-        with _driver(address, _local_node(nodes, address), code_path=[]):
+    with head_client(address) as gcs:
+        client.check_versions(gcs, address)
+        nodes = client.node_table(gcs, address)
+        workers = _workers(members.read(gcs, nodes))
+        with client.driver(address, _local_node(nodes, address), code_path=[]):
             yield Cluster(False, address, workers)
 
 
@@ -98,10 +91,10 @@ def _embedded() -> Iterator[Cluster]:
     token = secrets.token_hex(32)
     with contextlib.closing(RayNode(folder, token, NodeSpec("127.0.0.1", temporary=True))) as node:
         node.start_gcs()
-        with ray_library.loaded(token):
+        with client.loaded(token):
             address = node.await_gcs()
-            nodes = ray_library.node_table(node.start_raylet(address), address)
-            with _driver(address, nodes[0], code_path=[str(shipping.PACKAGE.parent)]):
+            nodes = client.node_table(node.start_raylet(address), address)
+            with client.driver(address, nodes[0], code_path=[str(client.PACKAGE.parent)]):
                 yield Cluster(True, address, members.latest(nodes))
 
 
@@ -136,43 +129,65 @@ def _local_node(nodes: list[Any], address: str) -> Any:
     )
 
 
-@contextlib.contextmanager
-def _driver(address: str, node: Any, code_path: list[str]) -> Iterator[None]:
-    import ray
+State = Literal["alive", "unreachable", "dead", "left"]
 
-    if not network.greets(node.node_manager_address, node.node_manager_port, _GREETING_TIMEOUT_S):
-        raise UnreachableError(  # Ray would wait for it without end, deaf to Ctrl-C
-            "this host's node does not answer", where=address, hint="stop it and start it again"
-        )
-    private: Any = ray._private
-    # Ray would search every process on the host for a raylet, a second at a time.
-    private.services.get_node_to_connect_for_driver = lambda *_, **__: node
-    # Ray would store our command line, --set values included, and cannot read one that is not UTF-8.
-    private.utils.get_entrypoint_name = lambda: "clusterctl"
-    config: Any = ray.job_config.JobConfig()
-    serialize = config._serialize
 
-    def serialize_without_cwd() -> Any:  # or a stray random.py in the current folder breaks the agents
-        config._py_driver_sys_path = code_path
-        return serialize()
+@dataclass(frozen=True, slots=True)
+class Census:
+    address: str
+    hosts: tuple[tuple[Member, State], ...]
+    authenticated: bool
 
-    config._serialize = serialize_without_cwd
-    try:
+    @property
+    def ready(self) -> int:
+        """How many hosts could take work now."""
+        return sum(state == "alive" and not member.controller_only for member, state in self.hosts)
+
+
+def take_census(
+    address: str | None, *, forget: Sequence[str] = (), at_least: int = 0, wait_s: float = 0
+) -> Census:
+    """Tries again for `wait_s`, while there is no cluster or it has fewer ready hosts than `at_least`."""
+    deadline = time.monotonic() + wait_s
+    while True:
         try:
-            with ray_library.hushed():
-                ray.init(
-                    address,
-                    namespace=NAMESPACE,
-                    job_config=config,
-                    log_to_driver=False,
-                    logging_level=logging.CRITICAL,
-                )
-        except (ConnectionError, ray.exceptions.RayError) as error:
-            raise UnreachableError(f"cannot attach to the cluster: {error}", where=address) from None
-        yield
-    finally:
-        leaving = threading.Thread(target=ray.shutdown, name="ray-shutdown", daemon=True)
-        leaving.start()
-        leaving.join(_DISCONNECT_TIMEOUT_S)  # it waits for the head, which may be gone
-        if leaving.is_alive():
-            atexit.unregister(ray.shutdown)
+            census = _take(address, forget)
+            if census.ready >= at_least or time.monotonic() >= deadline:
+                return census
+        except UnreachableError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(0.5)
+
+
+def _take(given: str | None, forget: Sequence[str]) -> Census:
+    address = choose_address(given)
+    if not address:
+        raise UnreachableError(
+            "this host has joined no cluster, so playbooks run on it alone",
+            hint="start one with `clusterctl up`, or name one with --address",
+        )
+    with head_client(address) as gcs:
+        nodes = client.node_table(gcs, address)
+        _forget(gcs, members.latest(nodes), forget)
+        hosts = list(members.read(gcs, nodes).values())
+        authenticated = client.has_token()
+    with ThreadPoolExecutor(64) as pool:
+        return Census(address, tuple(zip(hosts, pool.map(_state, hosts), strict=True)), authenticated)
+
+
+def _forget(gcs: Any, known: dict[str, Member], names: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"the cluster has no host '{name}'", where="--forget", hint=suggest(name, known))
+        if known[name].alive:
+            raise InputError(f"{name} is not dead", where="--forget", hint="run `clusterctl down` on it")
+    for name in names:
+        members.forget(gcs, known[name])
+
+
+def _state(member: Member) -> State:
+    """The head takes up to a minute to give up on a host, so each is dialled too."""
+    if not member.alive:
+        return "left" if member.left else "dead"
+    return "unreachable" if network.dial(member.ip, member.port) else "alive"

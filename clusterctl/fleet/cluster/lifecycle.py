@@ -13,13 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clusterctl.fleet import network, shipping
+from clusterctl.fleet import network
 from clusterctl.fleet.cluster import members, membership
-from clusterctl.fleet.cluster.membership import Membership
-from clusterctl.fleet.cluster.settings import Settings
-from clusterctl.fleet.ray import library as ray_library
-from clusterctl.fleet.ray.commands import NodeSpec, Ports
-from clusterctl.fleet.ray.node import RayNode, describe_end
+from clusterctl.fleet.cluster.membership import Membership, Settings
+from clusterctl.fleet.ray import client
+from clusterctl.fleet.ray.node import NodeSpec, Ports, RayNode, describe_end
 from clusterctl.model import paths
 from clusterctl.model.errors import InputError, UnreachableError, WorkError
 
@@ -68,7 +66,7 @@ def up(request: Request, port: int | None = None, *, new_token: bool = False) ->
         with _starting(last, ip, token, settings) as node:
             membership.save_token(address, token)  # first, for hosts that are waiting to join
             node.start_gcs(port)
-            with ray_library.loaded(token):
+            with client.loaded(token):
                 node.start_raylet(node.await_gcs(port))
             return _keep(node, address, settings, head=True, foreground=request.foreground)
 
@@ -86,14 +84,14 @@ def join(address: str, request: Request, wait_s: float = 0) -> Started:
         ip = like.ip if like and reuse else network.own_ip(request.ip, head_ip)
         if network.is_loopback(ip) and not network.is_loopback(head_ip):
             raise InputError(f"the head cannot reach this host at {ip}", where="--ip")
-        with ray_library.loaded(token):
-            nodes = ray_library.node_table(ray_library.gcs_client(address), address)
+        with client.loaded(token):
+            nodes = client.node_table(client.gcs_client(address), address)
         live = [node for node in nodes if node.state == node.ALIVE]
         if like and like.running and any(node.node_id.hex() == like.node_id for node in live):
             return _unchanged(like, request, address, ip)
         _check_name_is_free(live, ip, like)
         settings = request.settings or (like.settings if like else Settings())
-        with _starting(last, ip, token, settings) as node, ray_library.loaded(token):
+        with _starting(last, ip, token, settings) as node, client.loaded(token):
             node.start_raylet(address)
             membership.save_token(address, token)
             return _keep(node, address, settings, head=False, foreground=request.foreground)
@@ -193,14 +191,14 @@ def _check_free(ip: str, port: int, flag: str) -> None:
 
 @contextlib.contextmanager
 def _starting(last: Membership | None, ip: str, token: str, settings: Settings) -> Iterator[RayNode]:
-    """Call it outside `ray_library.loaded`, for the node saves this process's environment."""
+    """Call it outside `client.loaded`, for the node saves this process's environment."""
     _stop(last)
     ports = Ports()
     if first := settings.first_port:
         ports = Ports(first, first + 1, first + 2, settings.last_port)
         for port in (ports.raylet, ports.objects):
             _check_free(ip, port, "--ports")
-    labels = settings.labels | {members.CODE_LABEL: shipping.code_digest()}
+    labels = settings.labels | {members.CODE_LABEL: client.code_digest()}
     if settings.controller_only:
         labels[members.ROLE_LABEL] = "controller"
     folder = membership.node_folder()

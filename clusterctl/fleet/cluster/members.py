@@ -1,10 +1,12 @@
-"""Ray's node table as the cluster's hosts."""
+"""The cluster's hosts, as the head knows them."""
+
+from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from clusterctl.fleet.ray.library import REQUEST_TIMEOUT_S
+from clusterctl.fleet.ray.client import REQUEST_TIMEOUT_S
 from clusterctl.model.hosts import natural_order
 
 _FORGOTTEN = b"clusterctl-forgotten"  # a namespace of the head's key-value store

@@ -12,8 +12,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from clusterctl.fleet import network, shipping
+from clusterctl.fleet import network
 from clusterctl.fleet.cluster import Cluster, Member
+from clusterctl.fleet.ray.client import code_digest, sources
 
 _MOST_CALLS = 1000  # at once, on one agent: each running job keeps one waiting
 
@@ -89,15 +90,15 @@ class Actors:
 
     def _code_for(self, member: Member) -> object:
         """None for a host that has this very code. Others fetch it only if their agent has yet to start."""
-        if self._cluster.embedded or member.code == shipping.code_digest():
+        if self._cluster.embedded or member.code == code_digest():
             return None
         if self._sources is None:
-            self._sources = ray.put(shipping.sources())
+            self._sources = ray.put(sources())
         return self._sources
 
 
 def _name(member: Member) -> str:
-    return f"agent-{member.node_id}-{shipping.code_digest()}"
+    return f"agent-{member.node_id}-{code_digest()}"
 
 
 def _send(handle: Any, args: tuple[object, ...]) -> Future[Any]:

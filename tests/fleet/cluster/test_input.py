@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from clusterctl.cli.main import cli
 from clusterctl.fleet import network
 from clusterctl.fleet.cluster import members, membership
-from clusterctl.fleet.cluster.settings import Settings
+from clusterctl.fleet.cluster.membership import Settings
 from clusterctl.model.errors import ClusterctlError
 from tests.support import clusterctl
 

@@ -1,6 +1,6 @@
 """One host's part of an MPI launch.
 
-mpirun runs on the first host. In place of ssh it is given a tunnel (mpi_tunnel.py), and in place of the
+mpirun runs on the first host. In place of ssh it is given a tunnel, and in place of the
 program the shim (node/shim.py). mpirun and its daemons run under the guard like any rank.
 """
 
@@ -14,12 +14,12 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from clusterctl.fleet.agent import facts
-from clusterctl.fleet.agent.guards import Ending, Guard
-from clusterctl.fleet.agent.job import Job, Site, Spec, unbound
+from clusterctl.fleet.agent import facts, mpirun
+from clusterctl.fleet.agent.job import Ending, Guard, Job, Site, Spec, unbound
 from clusterctl.fleet.agent.outbox import Pipe
 from clusterctl.fleet.events import (
     Event,
@@ -33,12 +33,9 @@ from clusterctl.fleet.events import (
     Tunnel,
     TunnelClosed,
 )
-from clusterctl.fleet.mpi import find as mpi_find
-from clusterctl.fleet.mpi import flavors as mpi_flavors
-from clusterctl.fleet.mpi.tunnel import Tunnels
 from clusterctl.model import paths
 from clusterctl.model.errors import WorkError
-from clusterctl.node import wire
+from clusterctl.node import child
 
 START_TIMEOUT_S = 120.0
 _FOLDER_PREFIX = "mpi-"
@@ -67,7 +64,7 @@ class MpiJob(Job):
     async def start(self) -> None:
         self._specs = await self.specs()
         found = {
-            await mpi_find.find(self, rank.argv[0], self._specs[rank.rank], self.order.mpirun)
+            await mpirun.find(self, rank.argv[0], self._specs[rank.rank], self.order.mpirun)
             for rank in self.order.ranks
         }
         if len(found) > 1:
@@ -94,7 +91,7 @@ class MpiJob(Job):
                 case MpiPlan():
                     self._start_mpirun(message)
                 case Tunnel():
-                    argv = mpi_flavors.shell_for(message.command), "-c", message.command
+                    argv = mpirun.shell_for(message.command), "-c", message.command
                     self._start_launcher("mpirun's daemon", argv, {}, TunnelClosed(message.number))
                 case TunnelClosed() if self._tunnels:
                     self._tunnels.close_one(message.number)
@@ -131,8 +128,8 @@ class MpiJob(Job):
 
     def _start_mpirun(self, plan: MpiPlan) -> None:
         assert self._mpi and self._folder
-        self._tunnels = Tunnels(self._folder, self.outbox.put, wait=self._mpi.family != mpi_find.OPEN_MPI)
-        argv, settings = mpi_flavors.command(self._mpi, plan, self._tunnels.script, self._launcher_env)
+        self._tunnels = Tunnels(self._folder, self.outbox.put, wait=self._mpi.family != mpirun.OPEN_MPI)
+        argv, settings = mpirun.command(self._mpi, plan, self._tunnels.script, self._launcher_env)
         self._start_launcher("mpirun", (*argv, *_SHIM), settings, LauncherEnded(None))
 
     def _start_launcher(
@@ -168,7 +165,7 @@ class MpiJob(Job):
 
     def _hear(self, shim: socket.socket) -> None:
         rank = self._shims[shim]
-        match wire.receive(shim)[0]:
+        match child.receive(shim)[0]:
             case ("hello", claimed, env):
                 self._greet(shim, claimed, env)
             case ("bound", granted) if rank is not None:
@@ -192,7 +189,7 @@ class MpiJob(Job):
         self._shims[shim], self._bound[rank] = rank, {}
         writers = tuple(pipe.writer for pipe in self.pipes(rank))
         with contextlib.suppress(OSError):  # it has been killed, as we will hear next
-            wire.send(shim, {**self._specs[rank], "env": self._rank_env(rank, env)}, writers)
+            child.send(shim, {**self._specs[rank], "env": self._rank_env(rank, env)}, writers)
         for writer in writers:
             os.close(writer)
 
@@ -208,7 +205,7 @@ class MpiJob(Job):
             added[name] = ":".join(dict.fromkeys(filter(None, [*own.get(name, "").split(":"), *extra])))
         kept = {*_SET_ON_THE_WAY, *planned}
         crowded = len(self._specs) > len(os.sched_getaffinity(0))
-        defaults = mpi_flavors.rank_defaults(self._mpi, alone=self.order.alone, crowded=crowded)
+        defaults = mpirun.rank_defaults(self._mpi, alone=self.order.alone, crowded=crowded)
         return (
             {name: value for name, value in defaults.items() if name not in planned}
             | own
@@ -225,3 +222,56 @@ def remove_stale_folders() -> None:
 
 def _make_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix=f"{_FOLDER_PREFIX}{os.getpid()}-", dir=paths.runtime_dir()))
+
+
+# A command line can be longer than a pipe writes in one piece, so only a file's name goes through it.
+_HAND_OVER = """printf '%s\\0' "$@" > $$ && echo $$ > requests"""
+_AND_WAIT = f"mkfifo $$.end && {_HAND_OVER} && read -r _ < $$.end"
+
+
+class Tunnels:
+    """With `wait`, each script stays until its command has ended, as Hydra needs.
+
+    Open MPI must do without: it keeps at most 128 running, and would never reach the 129th host.
+    """
+
+    def __init__(self, folder: Path, on_request: Callable[[Tunnel], None], *, wait: bool) -> None:
+        self._folder, self._on_request, self._wait = folder, on_request, wait
+        os.mkfifo(folder / "requests")
+        self.script = _write_script(folder, _AND_WAIT if wait else _HAND_OVER)
+        # Open for writing too, so that it never reads as ended.
+        self._requests = os.open(folder / "requests", os.O_RDWR | os.O_NONBLOCK)
+        self._ends: list[int] = []
+        asyncio.get_running_loop().add_reader(self._requests, self._forward)
+
+    def close_one(self, number: int) -> None:
+        if self._wait:
+            # Kept open, since the script may not be reading yet.
+            self._ends.append(os.open(self._folder / f"{number}.end", os.O_RDWR | os.O_NONBLOCK))
+            os.write(self._ends[-1], b"\n")
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._requests)
+        for descriptor in (self._requests, *self._ends):
+            os.close(descriptor)
+        Path(self.script).unlink(missing_ok=True)
+
+    def _forward(self) -> None:
+        for name in os.read(self._requests, 1 << 16).decode().split():
+            address, *words = os.fsdecode((self._folder / name).read_bytes()).split("\0")
+            # Open MPI's daemons look for the script too, though they start nothing.
+            command = " ".join(words).replace(self.script, "/bin/false")
+            self._on_request(Tunnel(address, command, int(name)))
+
+
+def _write_script(folder: Path, body: str) -> str:
+    """Hardened hosts mount /tmp noexec, and Open MPI splits the script's path at spaces and colons."""
+    for place in (folder, paths.host_dir(), Path("/dev/shm"), Path("/var/tmp"), Path("/tmp")):
+        usable = os.access(place, os.W_OK) and not os.statvfs(place).f_flag & os.ST_NOEXEC
+        if usable and not set(str(place)) & set(" \t:"):
+            descriptor, script = tempfile.mkstemp(prefix="tunnel-", dir=place)
+            with os.fdopen(descriptor, "w") as file:
+                file.write(f"#!/bin/sh\nPATH=$PATH:{os.defpath}\ncd {shlex.quote(str(folder))} && {body}\n")
+                os.fchmod(descriptor, 0o700)
+            return script
+    raise OSError("no folder allows a script to run; set CLUSTERCTL_RUNTIME_DIR to one that is not noexec")

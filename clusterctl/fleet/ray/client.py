@@ -5,14 +5,19 @@ Much of this is Ray's private API, which is why its minor version is pinned.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
+import hashlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from clusterctl.fleet import network
 from clusterctl.model.errors import UnreachableError
 
 # For each of Ray's processes, and for ours once it imports Ray.
@@ -36,6 +41,9 @@ _DRIVER_SETTINGS = {
     "GRPC_VERBOSITY": "NONE",
 }
 REQUEST_TIMEOUT_S = 30
+NAMESPACE = "clusterctl"
+_GREETING_TIMEOUT_S = 20
+_DISCONNECT_TIMEOUT_S = 5
 
 
 @contextlib.contextmanager
@@ -149,3 +157,62 @@ def check_versions(client: Any, address: str) -> None:
             where=address,
             hint="every host needs the same Ray, and the same minor version of Python",
         )
+
+
+@contextlib.contextmanager
+def driver(address: str, node: Any, code_path: list[str]) -> Iterator[None]:
+    import ray
+
+    if not network.greets(node.node_manager_address, node.node_manager_port, _GREETING_TIMEOUT_S):
+        raise UnreachableError(  # Ray would wait for it without end, deaf to Ctrl-C
+            "this host's node does not answer", where=address, hint="stop it and start it again"
+        )
+    private: Any = ray._private
+    # Ray would search every process on the host for a raylet, a second at a time.
+    private.services.get_node_to_connect_for_driver = lambda *_, **__: node
+    # Ray would store our command line, --set values included, and cannot read one that is not UTF-8.
+    private.utils.get_entrypoint_name = lambda: "clusterctl"
+    config: Any = ray.job_config.JobConfig()
+    serialize = config._serialize
+
+    def serialize_without_cwd() -> Any:  # or a stray random.py in the current folder breaks the agents
+        config._py_driver_sys_path = code_path
+        return serialize()
+
+    config._serialize = serialize_without_cwd
+    try:
+        try:
+            with hushed():
+                ray.init(
+                    address,
+                    namespace=NAMESPACE,
+                    job_config=config,
+                    log_to_driver=False,
+                    logging_level=logging.CRITICAL,
+                )
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            raise UnreachableError(f"cannot attach to the cluster: {error}", where=address) from None
+        yield
+    finally:
+        leaving = threading.Thread(target=ray.shutdown, name="ray-shutdown", daemon=True)
+        leaving.start()
+        leaving.join(_DISCONNECT_TIMEOUT_S)  # it waits for the head, which may be gone
+        if leaving.is_alive():
+            atexit.unregister(ray.shutdown)
+
+
+PACKAGE = Path(__file__).parents[2]
+
+
+@functools.cache
+def sources() -> dict[str, bytes]:
+    paths = sorted(path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] != "examples")
+    return {f"{PACKAGE.name}/{path.relative_to(PACKAGE)}": path.read_bytes() for path in paths}
+
+
+@functools.cache
+def code_digest() -> str:
+    digest = hashlib.sha256()
+    for name, data in sources().items():
+        digest.update(b"%s\0%d\0%s" % (name.encode(), len(data), data))
+    return digest.hexdigest()[:16]

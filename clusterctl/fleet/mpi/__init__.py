@@ -1,1 +1,0 @@
-"""Start ranks under mpirun, without ssh."""
