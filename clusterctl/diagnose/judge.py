@@ -6,9 +6,19 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from clusterctl.diagnose import words
-from clusterctl.diagnose.confirm import scatter, stands_out
 from clusterctl.diagnose.cover import Charge, Cover, Part, by_part, partners, parts_of, sides_of
-from clusterctl.diagnose.levels import FASTEST_SHARE, THRESHOLD, TWOFOLD, Pair, Sample, Side, Trial, rate
+from clusterctl.diagnose.levels import (
+    FASTEST_SHARE,
+    THRESHOLD,
+    TWOFOLD,
+    Pair,
+    Sample,
+    Side,
+    Trial,
+    rate,
+    scatter,
+    stands_out,
+)
 from clusterctl.model.records import Diagnosis, PairRecord, Suspect
 
 

@@ -1,13 +1,14 @@
-"""How fast each pair of hosts ran, relative to the pairs that ran the same thing on like hardware."""
+"""How fast each pair of hosts ran beside like pairs, and whether a loss is more than noise."""
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist, fmean, median
 from typing import Literal
 
 from clusterctl.bench.formulas import bus_factor
+from clusterctl.bench.student import pooled_deviation, tail
 from clusterctl.model.result import Result
 
 THRESHOLD = 0.12  # healthy pairs of a real cluster differ by up to 10%, depending on where they sit
@@ -20,6 +21,11 @@ _COARSE = 0.5  # GB/s; tools print two decimals, so below this the time is the f
 
 Point = tuple[int, str, str]  # a row's size in bytes, data type and operation
 Pair = tuple[str, str]
+FALSE_CONFIRMATIONS = (
+    0.01  # the chance, over all suspects that there could have been, that noise confirms one
+)
+_LEAST_DEVIATION = 0.005  # a few runs that happen to agree do not prove that there is no noise
+_MANY = 10  # from this many values on, a median tells their scatter well enough
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -193,3 +199,35 @@ def _normal(levels: Sequence[float], least_cut: float, share: float) -> tuple[fl
         centre = median(band)
         cut = max(least_cut, min(deviations * robust_deviation(band), _WIDEST_CUT))
     return centre, cut
+
+
+def stands_out(trials: Sequence[Trial], others: Sequence[float], candidates: int) -> bool:
+    """`others` are the levels of the runs that no suspect accounts for."""
+    low = [trial.level for trial in trials]
+    if not others:
+        return False
+    if len(others) > 1 and max(low) < min(others) - TWOFOLD:
+        return True
+    gap = (median(others) - fmean(low)) / math.sqrt(1 / len(low) + 1 / len(others))
+    # The suspect's own scatter helps when there are few other runs, and hinders when a fault is erratic.
+    estimates = [(pooled_deviation(low, others), len(low) + len(others) - 2)]
+    if len(others) > 1:
+        deviation = robust_deviation(others) if len(others) >= _MANY else pooled_deviation(others)
+        estimates.append((deviation, len(others) - 1))
+    chance = min(tail(gap / max(each, _LEAST_DEVIATION), degrees) for each, degrees in estimates)
+    return chance * len(estimates) * candidates <= FALSE_CONFIRMATIONS
+
+
+def scatter(groups: Collection[Sequence[float]]) -> float:
+    """The deviation within groups of levels that an explanation holds to be equal."""
+    residuals = [
+        (level - centre) * math.sqrt(len(group) / (len(group) - 1))
+        for group, centre in (
+            (group, fmean(group) if len(group) < _MANY else median(group)) for group in groups
+        )
+        if len(group) > 1
+        for level in group
+    ]
+    if len(residuals) >= 2 * _MANY:
+        return robust_deviation(residuals)
+    return math.sqrt(fmean(each**2 for each in residuals)) if len(residuals) >= 4 else 0.0

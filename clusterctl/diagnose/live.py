@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from clusterctl.bench.trials import Once, choose_step, holding, with_deadline
+from clusterctl.diagnose.lanes import narrow_hosts
 from clusterctl.diagnose.levels import THRESHOLD, Pair, Sample
-from clusterctl.diagnose.live_lanes import narrow_hosts
 from clusterctl.diagnose.pairs import PairBench
 from clusterctl.diagnose.rounds import investigate
 from clusterctl.model.errors import InputError

@@ -8,12 +8,12 @@ import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean, stdev
+from itertools import groupby, pairwise
+from statistics import fmean, median, stdev
 from typing import Literal
 
 from clusterctl.bench.student import critical, pooled_deviation, tail
 from clusterctl.model.errors import WorkError
-from clusterctl.tune.ranges import Span, Speeds, choose_spans, contenders, merged
 
 DEFAULTS = -1  # settings are numbered from 0
 REPEATS = 6
@@ -25,6 +25,11 @@ _LEAST_DEVIATION = 0.002  # times are printed to few digits, so equal runs do no
 Phase = Literal["search", "confirm"]
 Times = Mapping[int, float]  # by size in bytes
 Measure = Callable[[int, Phase], Times | str]  # one run of a setting: its times, or why it does not count
+# For each setting its runs, and for each run the logarithm of its speed by size: noise is proportional.
+Speeds = dict[int, list[dict[int, float]]]
+
+_FIRST_GUESS = 0.05  # the noise assumed until some setting has run twice
+_CLEARLY_BEHIND = 2.5  # standard errors
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +60,7 @@ class Tuning:
     profiles: Mapping[int, Mapping[int, float]] = field(default_factory=dict)
 
 
-def tune(
+def search(
     settings: Sequence[int],
     measure: Measure,
     *,
@@ -63,26 +68,26 @@ def tune(
     min_gain: float = MIN_GAIN,
     seed: int = 0,
 ) -> Tuning:
-    bench = _Bench(measure, random.Random(seed))
+    bench = _Rounds(measure, random.Random(seed))
     margin = math.log1p(min_gain)
     searched: Speeds = {}
     alive = list(settings)
     for number in range(1, _SEARCH_ROUNDS + 1):
         bench.round(alive, "search", searched)
-        alive = contenders(searched, alive, DEFAULTS, margin, room=max(3, len(settings) // (2 * number + 1)))
+        alive = _contenders(searched, alive, margin, room=max(3, len(settings) // (2 * number + 1)))
         if not alive:
             break
     # Half of a full grid, but a small matrix needs room to confirm in.
     budget = repeats * max((len(settings) + 1) // 2, 12)
     while True:
-        spans = choose_spans({each: searched[each] for each in (DEFAULTS, *alive)}, DEFAULTS, margin)
+        spans = _choose_ranges({each: searched[each] for each in (DEFAULTS, *alive)}, margin)
         if found := _confirm(spans, bench, repeats, margin, budget):
             return found
         # A nominee failed. Those that it pushed out get their turn, on runs that are fresh again.
         alive = [each for each in searched if each != DEFAULTS and each not in bench.rejected]
 
 
-class _Bench:
+class _Rounds:
     def __init__(self, measure: Measure, order: random.Random) -> None:
         self._measure = measure
         self._order = order
@@ -110,8 +115,8 @@ class _Bench:
             times = self._once(DEFAULTS, phase)  # one mishap should not cost a long search
         if isinstance(times, str):
             raise WorkError(
-                f"the defaults give no valid result, so there is nothing to beat: {times}",
-                hint="mend the step, or name another cell as the defaults with --default KEY=VALUE",
+                f"the defaults gave no valid result, so there is nothing to beat: {times}",
+                hint="fix the step, or compare with one cell of the matrix: --default KEY=VALUE",
             )
         self._sizes = self._sizes or set(times)
         return times
@@ -128,13 +133,15 @@ class _Bench:
         } or "it ran none of the defaults' sizes"
 
 
-def _confirm(spans: Sequence[Span], bench: _Bench, repeats: int, margin: float, budget: int) -> Tuning | None:
+def _confirm(
+    spans: Sequence[Range], bench: _Rounds, repeats: int, margin: float, budget: int
+) -> Tuning | None:
     """Test each nominee on fresh runs, and once more on as many again if that leaves it in doubt."""
     nominated = [span for span in spans if span.setting != DEFAULTS]
     chance = FALSE_CLAIMS / (2 * max(1, len(nominated)))  # shared between the ranges and the two looks
     fresh: Speeds = {}
-    gains: dict[Span, Gain] = {}
-    won: set[Span] = set()
+    gains: dict[Range, Gain] = {}
+    won: set[Range] = set()
     doubtful = nominated
     for _ in range(2):
         for _ in range(repeats if doubtful else 0):
@@ -154,19 +161,17 @@ def _confirm(spans: Sequence[Span], bench: _Bench, repeats: int, margin: float, 
                     promising.append(span)
         affordable = max(0, (budget - bench.runs) // repeats - 1)
         doubtful = sorted(promising, key=lambda span: -gains[span].value * len(span.sizes))[:affordable]
-    kept = merged(span if span in won else replace(span, setting=DEFAULTS) for span in spans)
+    kept = _merged(span if span in won else replace(span, setting=DEFAULTS) for span in spans)
     return Tuning(
-        ranges=tuple(Range(span.sizes, span.setting, gains.get(span)) for span in kept),
+        ranges=tuple(replace(span, gain=gains.get(span)) for span in kept),
         runs=bench.runs,
-        unconfirmed=tuple(
-            Range(span.sizes, span.setting, gains[span]) for span in nominated if span not in won
-        ),
+        unconfirmed=tuple(replace(span, gain=gains[span]) for span in nominated if span not in won),
         rejected=bench.rejected,
         profiles={span.setting: _profile(fresh, span.setting) for span in kept if span in won},
     )
 
 
-def _gain(fresh: Speeds, span: Span, chance: float) -> tuple[Gain, float]:
+def _gain(fresh: Speeds, span: Range, chance: float) -> tuple[Gain, float]:
     """The gain over a range, and the chance of one as large from noise. A run is one sample: its sizes
     share their luck."""
     ours = [fmean(run[size] for size in span.sizes) for run in fresh[span.setting]]
@@ -185,3 +190,79 @@ def _profile(fresh: Speeds, setting: int) -> dict[int, float]:
     return {
         size: math.expm1(fmean(ours[size] - theirs[size] for ours, theirs in pairs)) for size in sorted(sizes)
     }
+
+
+def _contenders(speeds: Speeds, alive: Sequence[int], margin: float, room: int) -> list[int]:
+    """The settings that may still be best at some size: every leader, and the nearest others while there
+    is room."""
+    means = _means({each: speeds[each] for each in (DEFAULTS, *alive) if each in speeds})
+    noise = _noise(speeds)
+    runs = len(speeds[DEFAULTS])
+    bar = {size: speed + margin for size, speed in means[DEFAULTS].items()}
+    del means[DEFAULTS]
+    best = {size: max([bar[size], *(mean.get(size, -math.inf) for mean in means.values())]) for size in bar}
+    behind = {}
+    for setting, mean in means.items():
+        gaps = [(best[size] - mean[size]) / noise[size] for size in bar if size in mean]
+        behind[setting] = min(gaps, default=math.inf) / math.sqrt(2 / runs)
+    near = sorted((each for each in behind if behind[each] <= _CLEARLY_BEHIND), key=behind.__getitem__)
+    return [each for place, each in enumerate(near) if place < room or behind[each] == 0]
+
+
+def _choose_ranges(speeds: Speeds, margin: float) -> list[Range]:
+    """The fastest path through the sizes, where each change of setting must earn more than noise could."""
+    means, noise = _means(speeds), _noise(speeds)
+    sizes = sorted(means[DEFAULTS])
+    paths: dict[int, tuple[float, tuple[int, ...]]] = {DEFAULTS: (0.0, ())}
+    for size in sizes:
+        toll = max(2 * margin, 2 * noise[size] / math.sqrt(len(speeds[DEFAULTS])))
+        leader = max(paths.values())
+        switched = leader[0] - (toll if size != sizes[0] else 0), leader[1]
+        extended = {}
+        for setting, mean in means.items():
+            if size in mean:
+                score, path = max(paths.get(setting, switched), switched)
+                extended[setting] = (
+                    score + mean[size] + (margin if setting == DEFAULTS else 0),
+                    (*path, setting),
+                )
+        paths = extended
+    return _merged(
+        Range((size,), setting) for size, setting in zip(sizes, max(paths.values())[1], strict=True)
+    )
+
+
+def _merged(spans: Iterable[Range]) -> list[Range]:
+    return [
+        Range(tuple(size for span in group for size in span.sizes), setting)
+        for setting, group in groupby(spans, key=lambda span: span.setting)
+    ]
+
+
+def _means(speeds: Speeds) -> dict[int, dict[int, float]]:
+    return {
+        setting: {
+            size: fmean(run[size] for run in runs) for size in runs[0] if all(size in run for run in runs)
+        }
+        for setting, runs in speeds.items()
+    }
+
+
+def _noise(speeds: Speeds) -> Mapping[int, float]:
+    """The deviation between runs at each size, from the changes there and at the sizes on either side."""
+    sizes = sorted({size for runs in speeds.values() for run in runs for size in run})
+    changes = [
+        [
+            abs(after[size] - before[size])
+            for runs in speeds.values()
+            for before, after in pairwise(runs)
+            if size in before and size in after
+        ]
+        for size in sizes
+    ]
+    noise = {}
+    for index, size in enumerate(sizes):
+        around = [change for near in changes[max(0, index - 1) : index + 2] for change in near]
+        # The median change between two normal draws is 0.954 deviations.
+        noise[size] = max(median(around) / 0.954, 0.002) if around else _FIRST_GUESS
+    return noise

@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean, median
 
 from clusterctl.diagnose.levels import Sample, Side
 from clusterctl.diagnose.rounds import investigate
-from clusterctl.tune.search import DEFAULTS, REPEATS, tune
+from clusterctl.tune.search import DEFAULTS, REPEATS, search
 
 POINT = (1 << 30, "float", "sum")
 
@@ -128,7 +128,7 @@ def tuning_trials(trials):
     figures = []
     for seed in range(trials):
         land = Landscape(seed)
-        found = tune(land.settings, land.measure, seed=seed)
+        found = search(land.settings, land.measure, seed=seed)
         ours = land.speed({size: each.setting for each in found.ranges for size in each.sizes})
         grid, defaults = land.speed(land.full_grid()), land.speed(dict.fromkeys(land.SIZES, DEFAULTS))
         figures.append((ours / grid, defaults / grid, found.runs / (REPEATS * len(land.times))))
@@ -141,6 +141,6 @@ def false_claims(trials, noise, settings=8):
     for seed in range(trials):
         land = Landscape(seed, noise)
         land.times = dict.fromkeys([DEFAULTS, *range(settings)], land.times[DEFAULTS])
-        ours += any(each.gain for each in tune(range(settings), land.measure, seed=seed).ranges)
+        ours += any(each.gain for each in search(range(settings), land.measure, seed=seed).ranges)
         grid += set(land.full_grid().values()) != {DEFAULTS}
     return ours / trials, grid / trials

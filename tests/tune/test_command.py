@@ -9,7 +9,7 @@ from clusterctl.plan.hosts import OfflineInventory
 from clusterctl.plan.planner import Planner
 from clusterctl.run.run import load
 from clusterctl.store import Store
-from clusterctl.tune.cells import describe, named_defaults, plan_defaults
+from clusterctl.tune.live import describe, named_defaults, plan_defaults
 from tests.support import ROOT, clusterctl
 
 ALGORITHM = "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM"
@@ -150,8 +150,8 @@ def test_winners_by_range_and_their_exports(cluster, standin, tmp_path):
     def lines(name):
         return [line for line in (tmp_path / name).read_text().splitlines() if not line.startswith("#")]
 
-    assert lines("env") == ["export NCCL_ALGO=Ring", "export NCCL_PROTO=Simple"]
+    assert lines("env") == ["export NCCL_ALGO=allreduce:Ring", "export NCCL_PROTO=allreduce:Simple"]
     assert lines("csv") == [
-        "allreduce,1048576,4194303,tree,ll,0,1,2,-1,-1",
-        "allreduce,4194304,8388608,ring,simple,0,1,2,-1,-1",
+        "allreduce,1048576,4194303,tree,ll,0,-1,2,-1,-1",
+        "allreduce,4194304,8388608,ring,simple,0,-1,2,-1,-1",
     ]

@@ -7,12 +7,13 @@ import pytest
 
 from clusterctl.bench.student import critical, tail
 from clusterctl.model.errors import WorkError
-from clusterctl.tune.export import Job, Setting, env_choice, env_file, tuner_csv
-from clusterctl.tune.search import DEFAULTS, Gain, Range, Tuning, tune
+from clusterctl.model.result import Result
+from clusterctl.tune.export import Setting, Workload, env_choice, env_file, tuner_csv
+from clusterctl.tune.search import DEFAULTS, Gain, Range, Tuning, search
 from tests.diagnose.simulation import Landscape, false_claims, tuning_trials
 
 SIZES = (8, 64, 512, 4096)
-JOB = Job("all_reduce", 2, 16)
+JOB = Workload("all_reduce", 16)
 GAIN = Gain(0.25, 0.2, 0.3, 0.01, 6)
 
 
@@ -52,7 +53,7 @@ def test_identical_settings_seldom_give_a_claim(noise):
 
 
 def test_each_range_gets_its_winner_or_keeps_the_defaults():
-    found = tune([0, 1, 2], bench({0: (5, 5, None, None), 1: (20, 20, 11, 8), 2: (30, 30, 30, 30)}))
+    found = search([0, 1, 2], bench({0: (5, 5, None, None), 1: (20, 20, 11, 8), 2: (30, 30, 30, 30)}))
     assert winners(found) == [((8, 64), 0), ((512,), DEFAULTS), ((4096,), 1)]
     for each, gain in zip(found.ranges[::2], (1.0, 0.25), strict=True):
         assert each.gain.low < gain < each.gain.high
@@ -61,7 +62,7 @@ def test_each_range_gets_its_winner_or_keeps_the_defaults():
 
 def test_clear_losers_run_once_and_repeats_are_interleaved():
     measure, calls = bench({0: (5,) * 4, 1: (30,) * 4}), []
-    tune([0, 1], lambda setting, phase: calls.append((phase, setting)) or measure(setting))
+    search([0, 1], lambda setting, phase: calls.append((phase, setting)) or measure(setting))
     assert calls.count(("search", 1)) == 1
     fresh = [setting for phase, setting in calls if phase == "confirm"]
     assert [sorted(fresh[at : at + 2]) for at in range(0, len(fresh), 2)] == [[DEFAULTS, 0]] * 6
@@ -69,19 +70,19 @@ def test_clear_losers_run_once_and_repeats_are_interleaved():
 
 def test_luck_in_the_search_is_no_gain():
     lucky, plain = bench({0: (5,) * 4}), bench({0: (10,) * 4})
-    found = tune([0], lambda setting, phase: (lucky if phase == "search" else plain)(setting))
+    found = search([0], lambda setting, phase: (lucky if phase == "search" else plain)(setting))
     assert winners(found) == [(SIZES, DEFAULTS)]
     assert [each.setting for each in found.unconfirmed] == [0]
 
 
 def test_a_gain_below_the_least_is_not_claimed():
-    assert winners(tune([0], bench({0: (9.7,) * 4}, noise=0.001), min_gain=0.05)) == [(SIZES, DEFAULTS)]
+    assert winners(search([0], bench({0: (9.7,) * 4}, noise=0.001), min_gain=0.05)) == [(SIZES, DEFAULTS)]
 
 
 @pytest.mark.parametrize("when", ["search", "confirm"])
 def test_a_setting_that_ever_fails_gives_way_to_the_next_best(when):
     measure = bench({0: (2,) * 4, 1: (8,) * 4})
-    found = tune(
+    found = search(
         [0, 1], lambda setting, phase: "wrong data" if (setting, phase) == (0, when) else measure(setting)
     )
     assert (winners(found), found.rejected) == ([(SIZES, 1)], {0: "wrong data"})
@@ -90,7 +91,7 @@ def test_a_setting_that_ever_fails_gives_way_to_the_next_best(when):
 def test_without_valid_defaults_it_stops_at_once():
     calls = []
     with pytest.raises(WorkError, match="nothing to beat: timed out"):
-        tune([0, 1], lambda setting, phase: calls.append(setting) or "timed out")
+        search([0, 1], lambda setting, phase: calls.append(setting) or "timed out")
     assert calls == [DEFAULTS]
 
 
@@ -101,7 +102,7 @@ def test_a_run_of_the_defaults_that_was_cut_short_is_made_again():
         times = measure(setting)
         return {8: times[8]} if (setting, phase) == (DEFAULTS, "confirm") and next(short, False) else times
 
-    assert winners(tune([0], once_short)) == [(SIZES, 0)]
+    assert winners(search([0], once_short)) == [(SIZES, 0)]
 
 
 def setting(beyond=(), **env):
@@ -136,6 +137,34 @@ def test_the_env_file_holds_one_winner_and_says_what_it_costs():
     assert "export" not in env_file(found, settings, JOB, None).text
 
 
+@pytest.mark.parametrize(
+    ("version", "algorithm", "written", "warned"),
+    [
+        ("2.27.7+cuda12.8", "Tree", "allreduce:Tree", False),
+        ("22403", "^Ring", "'allreduce:^Ring'", False),
+        ("", "Tree", "allreduce:Tree", False),
+        ("2.30.7", "ring;AllReduce:tree", "allreduce:tree", False),
+        ("2.21.5", "Tree", "Tree", True),
+        ("2708", "Tree", "Tree", True),
+    ],
+)
+def test_the_env_file_leaves_other_collectives_alone(version, algorithm, written, warned):
+    job = Workload.of(Result("nccl-tests", "cuda", "all_reduce", 16, "valid", versions={"nccl": version}))
+    export = env_file(won(), [setting(NCCL_ALGO=algorithm)], job, 0)
+    assert rows(export) == [f"export NCCL_ALGO={written}"]
+    assert any("every collective" in each for each in export.warnings) == warned
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "row"), [("ring;allreduce:tree", "tree,simple,32"), ("NVLS", "nvls,simple,0")]
+)
+def test_a_row_says_what_it_needs_beside_it(algorithm, row):
+    channels = {"NCCL_MIN_NCHANNELS": "32", "NCCL_MAX_NCHANNELS": "32"}
+    export = tuner_csv(won(), [setting(NCCL_ALGO=algorithm, NCCL_PROTO="allreduce:Simple", **channels)], JOB)
+    assert rows(export) == [f"allreduce,8,4096,{row},-1,16,-1,-1"]
+    assert "set NCCL_MIN_NCHANNELS=32" in export.warnings[0]
+
+
 def rows(export):
     return [line for line in export.text.splitlines() if not line.startswith("#")]
 
@@ -148,9 +177,9 @@ def test_the_tuner_file_has_the_plugins_spellings_and_no_gaps():
             NCCL_ALGO="CollnetDirect", NCCL_PROTO="Simple", NCCL_MIN_NCHANNELS="8", NCCL_MAX_NCHANNELS="8"
         ),
     ]
-    assert rows(tuner_csv(found, settings, Job("reduce_scatter", 2, 16))) == [
-        "reducescatter,8,511,nvls_tree,ll128,0,2,16,-1,-1",
-        "reducescatter,512,4095,collnet_direct,simple,8,2,16,-1,-1",
+    assert rows(tuner_csv(found, settings, Workload("reduce_scatter", 16))) == [
+        "reducescatter,8,511,nvls_tree,ll128,0,-1,16,-1,-1",
+        "reducescatter,512,4095,collnet_direct,simple,8,-1,16,-1,-1",
     ]
 
 
@@ -161,7 +190,7 @@ def test_the_tuner_file_has_the_plugins_spellings_and_no_gaps():
         (setting(NCCL_ALGO="Ring,Tree", NCCL_PROTO="LL"), JOB, "and is Ring,Tree"),
         (setting(NCCL_ALGO="Ring", NCCL_PROTO="^LL"), JOB, "and is ^LL"),
         (setting(NCCL_ALGO="Ring", NCCL_PROTO="LL", NCCL_BUFFSIZE="1"), JOB, "cannot set NCCL_BUFFSIZE"),
-        (setting(NCCL_ALGO="Ring", NCCL_PROTO="LL"), Job("alltoall", 2, 16), "and is alltoall"),
+        (setting(NCCL_ALGO="Ring", NCCL_PROTO="LL"), Workload("alltoall", 16), "and is alltoall"),
     ],
 )
 def test_the_tuner_file_has_no_row_that_the_plugin_would_misread(winner, job, why):
