@@ -12,12 +12,12 @@ from clusterctl import topology
 from clusterctl.cli import topo_show
 from clusterctl.cli.output import Terminal, json_option, print_json
 from clusterctl.cli.topo_check import diff_command, lint_command
-from clusterctl.model.binding import Binding, BindPolicy
+from clusterctl.model.binding import BindPolicy
 from clusterctl.model.errors import InputError, WorkError
 from clusterctl.model.paths import short_hostname
-from clusterctl.model.units import format_cpulist
 from clusterctl.topology.machine import MAX_RANKS, Machine
 from clusterctl.topology.paths import View
+from clusterctl.topology.summary import Summary, assumptions, bindings_document
 
 _file_argument = click.argument("file", required=False, type=click.Path(path_type=Path))
 _live_option = click.option("--live", is_flag=True, help="Fill FILE in from this host, as NCCL would.")
@@ -114,11 +114,11 @@ def show_command(file: Path | None, view: View, live: bool, as_json: bool) -> No
       clusterctl topo show
       clusterctl topo show topology/nvlink-8gpu.xml --view effective
     """
-    report = topo_show.Report(_machine(file, live), view)
+    summary = Summary(_machine(file, live), view)
     if as_json:
-        print_json(report.document())
+        print_json(summary.document())
     else:
-        report.print(Terminal())
+        topo_show.print_summary(summary, Terminal())
 
 
 @topo_command.command("bind")
@@ -137,31 +137,12 @@ def bind_command(file: Path | None, ranks: int | None, live: bool, as_json: bool
     """
     machine = _machine(file, live)
     bound = topology.bind(machine, ranks or len(machine.gpus) or 2, _policy(**policy))
-    assumed = topo_show.assumptions(machine)
     if as_json:
-        host = short_hostname() if machine.state else machine.source
-        documents = [_rank_json(local, host, each) for local, each in enumerate(bound.bindings)]
-        print_json({"ranks": documents, "warnings": bound.warnings, "assumed": assumed})
+        print_json(bindings_document(machine, bound))
     else:
-        topo_show.print_bindings(Terminal(), bound.bindings, assumed)
+        topo_show.print_bindings(Terminal(), bound.bindings, assumptions(machine))
     for warning in bound.warnings:
         Terminal(stderr=True).warn(warning)
-
-
-def _rank_json(local: int, host: str, binding: Binding) -> dict[str, Any]:
-    return {
-        "rank": local,
-        "local_rank": local,
-        "host": host,
-        "gpu": binding.gpu,
-        "numa": binding.numa,
-        "cpus": format_cpulist(binding.cpus),
-        "nics": binding.nics,
-        "argv": [],
-        "env": binding.env,
-        "memory": topo_show.memory_words(binding),
-        "reason": binding.reason,
-    }
 
 
 @topo_command.command("exec", context_settings={"allow_interspersed_args": False})
@@ -250,4 +231,4 @@ def discover_command(skeleton: Path | None, output: Path | None, as_json: bool) 
     if not as_json or (output and str(output) != "-"):
         _emit(text, output)
     if as_json:
-        print_json({**topo_show.Report(machine, "raw").document(), "xml": text})
+        print_json({**Summary(machine, "raw").document(), "xml": text})

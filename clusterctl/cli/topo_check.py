@@ -18,7 +18,7 @@ from clusterctl.model.units import plural
 
 if TYPE_CHECKING:
     from clusterctl.fleet.fleet import Fleet
-    from clusterctl.topology.compare import Difference, Group
+    from clusterctl.topology.compare import LikeMachines
     from clusterctl.topology.lint import Finding
 
 _MOST_DIFFERENCES = 24
@@ -79,7 +79,7 @@ def lint_command(
     found: dict[Finding, list[str]] = {each: [] for each in lint_files(documents, gpus=gpus)}
     if hosts or address:
         with _fleet(address, hosts, skip_unreachable) as (fleet, names):
-            for name, findings in fleet.ask(names, lint_host, documents, gpus).items():
+            for name, findings in fleet.each(lint_host, names, documents, gpus).all().items():
                 for finding in findings:
                     found.setdefault(finding, []).append(name)
     elif live or not files:
@@ -129,7 +129,7 @@ def diff_command(
       clusterctl topo diff --hosts gpu[01-16]
     """
     from clusterctl.topology import discover, load
-    from clusterctl.topology.compare import Group, against_host, group
+    from clusterctl.topology.compare import group, group_by_file
 
     machines = {str(file): load(file) for file in files}
     on_fleet = bool(hosts or address)
@@ -139,16 +139,10 @@ def diff_command(
         raise InputError("nothing to compare", hint="give one file, several, or --hosts")
     if on_fleet:
         with _fleet(address, hosts, skip_unreachable) as (fleet, names):
-            live = fleet.ask(names, discover)
+            live = fleet.each(discover, names).all()
     else:
         live = {"this host": discover()} if len(files) == 1 else {}
-    if len(files) == 1:
-        by_differences: dict[tuple[Difference, ...], list[str]] = {(): list(machines)}
-        for name, host in live.items():
-            by_differences.setdefault(against_host(machines[str(files[0])], host), []).append(name)
-        groups = [Group(tuple(members), differences) for differences, members in by_differences.items()]
-    else:
-        groups = group(machines | live)
+    groups = group_by_file(*machines.popitem(), live) if len(files) == 1 else group(machines | live)
     if as_json:
         print_json({"identical": len(groups) == 1, "groups": groups})
     else:
@@ -156,7 +150,7 @@ def diff_command(
     return int(len(groups) > 1)
 
 
-def _print_groups(terminal: Terminal, groups: Sequence[Group], *, folded: bool) -> None:
+def _print_groups(terminal: Terminal, groups: Sequence[LikeMachines], *, folded: bool) -> None:
     names = [fold(each.members) if folded else ", ".join(each.members) for each in groups]
     if len(groups) == 1:
         terminal.line(("identical", "green"), f": {names[0]}")

@@ -18,8 +18,8 @@ _MODULES = {
     "Gpu": "machine",
     "Machine": "machine",
     "Nic": "machine",
-    "combine": "merge",
-    "graph": "network",
+    "combine": "discovery",
+    "graph": "links",
     "Paths": "paths",
     "from_xml": "xmlfile",
     "load": "xmlfile",
@@ -28,17 +28,17 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from clusterctl.topology.binding import bind as bind
+    from clusterctl.topology.discovery import combine as combine
     from clusterctl.topology.discovery import discover as discover
     from clusterctl.topology.drawing import draw as draw
     from clusterctl.topology.limits import Ceiling as Ceiling
     from clusterctl.topology.limits import ceiling as ceiling
+    from clusterctl.topology.links import graph as graph
     from clusterctl.topology.lint import Finding as Finding
     from clusterctl.topology.lint import lint_machine as lint_machine
     from clusterctl.topology.machine import Gpu as Gpu
     from clusterctl.topology.machine import Machine as Machine
     from clusterctl.topology.machine import Nic as Nic
-    from clusterctl.topology.merge import combine as combine
-    from clusterctl.topology.network import graph as graph
     from clusterctl.topology.paths import Paths as Paths
     from clusterctl.topology.xmlfile import from_xml as from_xml
     from clusterctl.topology.xmlfile import load as load

@@ -26,7 +26,7 @@ _NO_COMPUTE = ("vfio-pci", "pci-stub", "nouveau", "radeon")
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
+class UsableGpu:
     """A GPU that the driver lets this process use."""
 
     busid: str
@@ -36,8 +36,8 @@ class Device:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
-    devices: tuple[Device, ...]  # in the runtime's order
+class DriverView:
+    devices: tuple[UsableGpu, ...]  # in the runtime's order
     notes: tuple[str, ...] = ()
 
 
@@ -56,28 +56,31 @@ def find_cards(devices: list[Path]) -> tuple[Accelerator | None, list[Path]]:
     return (most, found[most]) if found[most] else (None, [])
 
 
-def in_bus_order(busids: list[str], note: str) -> Survey:
-    return Survey(tuple(map(Device, busids)), (note,))
+def in_bus_order(busids: list[str], note: str) -> DriverView:
+    return DriverView(tuple(map(UsableGpu, busids)), (note,))
 
 
 def allocate(
-    vendor: Accelerator, devices: tuple[Device, ...], environ: Mapping[str, str]
+    vendor: Accelerator, devices: tuple[UsableGpu, ...], environ: Mapping[str, str]
 ) -> tuple[tuple[tuple[str, str], ...], list[str]]:
     """The GPUs that the visible-device variables leave, each with its name there; and warnings."""
     warnings: list[str] = []
     variable = VISIBLE_VARIABLES[vendor]
     if variable == "HIP_VISIBLE_DEVICES":
-        # HIP counts within what ROCr leaves. Slurm sets CUDA's variable too, to the same devices.
+        # HIP counts within what ROCr leaves, by its own variable or else by CUDA's. Slurm sets CUDA's to
+        # the same text as ROCr's and means the same devices; the binding then sets HIP's to say so.
         left = _select(devices, "ROCR_VISIBLE_DEVICES", environ, warnings)
-        devices = tuple(Device(each.busid, each.uuid) for each, _ in left)
-        if variable not in environ and "ROCR_VISIBLE_DEVICES" not in environ:
+        devices = tuple(UsableGpu(each.busid, each.uuid) for each, _ in left)
+        if variable not in environ and environ.get("CUDA_VISIBLE_DEVICES") != environ.get(
+            "ROCR_VISIBLE_DEVICES"
+        ):
             variable = "CUDA_VISIBLE_DEVICES"
     return tuple((each.busid, name) for each, name in _select(devices, variable, environ, warnings)), warnings
 
 
 def _select(
-    devices: tuple[Device, ...], variable: str, environ: Mapping[str, str], warnings: list[str]
-) -> list[tuple[Device, str]]:
+    devices: tuple[UsableGpu, ...], variable: str, environ: Mapping[str, str], warnings: list[str]
+) -> list[tuple[UsableGpu, str]]:
     numbered = {each.attrs.get("dev", str(index)): each for index, each in enumerate(devices)}
     if variable not in environ:
         return [(each, name) for name, each in numbered.items()]
@@ -86,7 +89,7 @@ def _select(
             f"{variable} names MIG devices, which are not modelled; ranks are bound without a GPU"
         )
         return []
-    chosen: dict[str, tuple[Device, str]] = {}
+    chosen: dict[str, tuple[UsableGpu, str]] = {}
     for name in filter(None, map(str.strip, environ[variable].split(","))):
         by_uuid = [each for each in devices if name.startswith("GPU-") and each.uuid.startswith(name)]
         device = numbered.get(name) or (by_uuid[0] if len(by_uuid) == 1 else None)

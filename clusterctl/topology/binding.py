@@ -31,12 +31,12 @@ def bind(
     placer = Placer(machine, policy)
     placer.place(ranks)
     warnings += placer.warnings
-    nics = _nearest_nics(machine, ranks, policy)
+    nics = _nearest_nics(machine, ranks, policy, warnings)
     shared = None if policy.nics == () else _hca_list(machine, nics, warnings)
     visible = _visible(machine, ranks, policy, warnings)
     bindings = []
     for rank, near, env in zip(ranks, nics, visible, strict=True):
-        names = tuple(dict.fromkeys(name for nic in near for name in nic.name.split("+")))
+        names = tuple(dict.fromkeys(name for nic in near for name in nic.devices))
         if rank.pin.hca is not None:
             names = _pinned_nics(machine, rank.pin.hca, names, warnings)
         chosen = shared if rank.pin.hca is None else rank.pin.hca
@@ -109,6 +109,7 @@ def _visible(
         return [{**common, variable: name, "NCCL_TESTS_DEVICE": "0"} for name in own]
     order += rest
     as_it_is = order == list(usable.values()) == [str(number) for number in range(len(order))]
+    as_it_is &= not (machine.state and machine.state.name_gpus)
     return [common | ({} if as_it_is else {variable: ",".join(order)}) for _ in own]
 
 
@@ -122,13 +123,15 @@ def _wanted(name: str, patterns: tuple[str, ...] | None) -> bool:
     )
 
 
-def _nearest_nics(machine: Machine, ranks: list[LocalRank], policy: BindPolicy) -> list[list[Nic]]:
+def _nearest_nics(
+    machine: Machine, ranks: list[LocalRank], policy: BindPolicy, warnings: list[str]
+) -> list[list[Nic]]:
     usable = [nic for nic in machine.nics if nic.active]
-    kept = [nic for nic in usable if all(_wanted(name, policy.nics) for name in nic.name.split("+"))]
+    kept = [nic for nic in usable if all(_wanted(name, policy.nics) for name in nic.devices)]
     if policy.nics and machine.known and not kept:
         hint = suggest("", [nic.name for nic in usable])
         raise InputError(f"nics: {', '.join(policy.nics)} leaves no active NIC", hint=hint)
-    kept = [nic for nic in kept if nic.verbs] or kept
+    kept = _one_link_layer(machine, [nic for nic in kept if nic.verbs], warnings) or kept
     if not kept or not machine.gpus:
         return [
             sorted((nic for nic in kept if nic.numa == rank.numa), key=lambda nic: -nic.speed_mbps)
@@ -148,11 +151,30 @@ def _nearest_nics(machine: Machine, ranks: list[LocalRank], policy: BindPolicy) 
     return [[paths.nic(net) for net in nearest[rank.gpu.busid]] if rank.gpu else [] for rank in ranks]
 
 
+def _one_link_layer(machine: Machine, nics: list[Nic], warnings: list[str]) -> list[Nic]:
+    """NCCL fails on a mix of InfiniBand and RoCE, so keep the kind that has the most bandwidth."""
+    layers = {port.name: port.link_layer for port in machine.state.ports} if machine.state else {}
+    kinds: dict[str, list[Nic]] = {}
+    for nic in nics:
+        kinds.setdefault(layers.get(nic.devices[0], ""), []).append(nic)
+    if len(kinds.keys() - {""}) < 2:
+        return nics
+    best = max(kinds, key=lambda kind: (sum(nic.speed_mbps for nic in kinds[kind]), kind == "InfiniBand"))
+    others = ", ".join(nic.name for nic in nics if nic not in kinds[best])
+    warnings.append(
+        f"NCCL cannot mix InfiniBand and RoCE, so only the {best} ports are used, and not {others}. "
+        "To choose others, set nics"
+    )
+    return kinds[best]
+
+
 def _hca_list(machine: Machine, nics: list[list[Nic]], warnings: list[str]) -> str | None:
     """One exact list for the host: ranks exchange NICs by number, so their lists must agree."""
-    names = {name for near in nics for nic in near if nic.verbs for name in nic.name.split("+")}
+    names = {name for near in nics for nic in near if nic.verbs for name in nic.devices}
     if not names or not machine.gpus or machine.accelerator == "ascend":
         return None
+    if any("_dma" in nic.name for near in nics for nic in near):
+        warnings.append("the file has data-direct NICs (NAME_dma), whose path discovery does not model")
     if len(names) > hca.MAX_ENTRIES:
         warnings.append(
             f"NCCL_IB_HCA is left unset: it holds {hca.MAX_ENTRIES} names, and {len(names)} are local"

@@ -13,6 +13,14 @@ _Facts = dict[str, dict[str, str]]  # subject: attribute: value
 
 _IDS = ("busid", "numaid", "name")
 _ABSENT = "absent"
+_NO_NODE = "NUMA node -1"
+_UNKNOWN = {
+    "link_width": ("0", "255"),
+    "link_speed": ("blank", "unknown", "unknown speed"),
+    "speed": ("0", "-1"),
+    "NUMA node": ("-1",),
+    "parent": (_NO_NODE.lower(),),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,25 +32,110 @@ class Difference:
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class LikeMachines:
     members: tuple[str, ...]
     differences: tuple[Difference, ...]  # from the first group
 
 
-def group(machines: Mapping[str, Machine]) -> list[Group]:
+def group(machines: Mapping[str, Machine]) -> list[LikeMachines]:
     """Machines with the same topology together, the largest group first; ties keep their order."""
-    groups: dict[str, tuple[_Facts, list[str]]] = {}
+    equal: dict[str, list[str]] = {}
     for name, machine in machines.items():
-        facts = _facts(machine)
-        key = repr(sorted((subject, sorted(values.items())) for subject, values in facts.items()))
-        groups.setdefault(key, (facts, []))[1].append(name)
-    ordered = sorted(groups.values(), key=lambda each: -len(each[1]))
-    return [Group(tuple(names), _differences(ordered[0][0], facts)) for facts, names in ordered]
+        key = repr(sorted((subject, sorted(values.items())) for subject, values in _facts(machine).items()))
+        equal.setdefault(key, []).append(name)
+    groups: list[list[str]] = []
+    # A group is compared by its first member. Dumps leave most unknown, so they come last.
+    for names in sorted(equal.values(), key=lambda each: _is_dump(machines[each[0]])):
+        like = (each for each in groups if not between(machines[each[0]], machines[names[0]]))
+        if found := next(like, None):
+            found += names
+        else:
+            groups.append(list(names))
+    order = {name: place for place, name in enumerate(machines)}
+    groups = sorted(
+        (sorted(each, key=order.__getitem__) for each in groups),
+        key=lambda each: (-len(each), order[each[0]]),
+    )
+    return [
+        LikeMachines(tuple(names), between(machines[groups[0][0]], machines[names[0]])) for names in groups
+    ]
 
 
-def against_host(file: Machine, host: Machine) -> tuple[Difference, ...]:
-    """Only what both state is compared: NCCL fills a file's gaps from the host, and keeps its switches."""
-    expected, found = _facts(file), _facts(host)
+def group_by_file(name: str, file: Machine, hosts: Mapping[str, Machine]) -> list[LikeMachines]:
+    """The file first, with the hosts that agree with it; then hosts that differ from it in the same way."""
+    groups: dict[tuple[Difference, ...], list[str]] = {(): [name]}
+    for host, machine in hosts.items():
+        groups.setdefault(between(file, machine), []).append(host)
+    return [LikeMachines(tuple(members), differences) for differences, members in groups.items()]
+
+
+def between(one: Machine, other: Machine) -> tuple[Difference, ...]:
+    """Two live hosts are compared in full. With a file, a value that is unknown is no difference."""
+    if one.from_matrix != other.from_matrix:
+        one.need_busids()
+        other.need_busids()
+    expected, found = _facts(one), _facts(other)
+    if one.state and other.state:
+        return _differences(expected, found)
+    _drop_unknown(expected, found)
+    _drop_unknown(found, expected)
+    if not other.state and _is_dump(one) == _is_dump(other):
+        return _differences(expected, found)
+    if _is_dump(one) or _is_dump(other):
+        _drop_unused(one, expected, other, found)
+    _drop_layout(expected, found)
+    return tuple(
+        each
+        for each in _differences(expected, found)
+        if not each.attribute or _ABSENT not in (each.expected, each.found)
+    )
+
+
+def _is_dump(machine: Machine) -> bool:
+    """Only the library writes these attributes."""
+    return any({"host_hash", "maxconn", "guid"} & each.attrs.keys() for each, _ in machine.root.walk())
+
+
+def _drop_unknown(facts: _Facts, other: _Facts) -> None:
+    """Take out of both sides what `facts` gives as unknown, or as the library's default."""
+    if _NO_NODE in facts and _NO_NODE not in other:
+        nodes = [each for each in other if each.startswith("NUMA node ") and each not in facts]
+        unnamed = facts.pop(_NO_NODE)
+        for node in nodes:
+            facts[node] = other[node] | {name: value for name, value in unnamed.items() if name != "CPUs"}
+    for subject, values in facts.items():
+        for name, value in list(values.items()):
+            socket_default = (name, value) == ("speed", "10000") and values.get("port") == "0"
+            if socket_default or value.lower() in _UNKNOWN.get(name, ()):
+                del values[name]
+                other.get(subject, {}).pop(name, None)
+
+
+def _drop_unused(one: Machine, expected: _Facts, other: Machine, found: _Facts) -> None:
+    """A dump has only the ports that the job used, under the library's own numbers and names."""
+    for machine, facts, rest in ((one, expected, found), (other, found, expected)):
+        for nic in machine.nics:
+            subject = f"NIC {nic.name}"
+            values = facts.get(subject, {})
+            values.pop("dev", None)
+            if nic.devices != [nic.name]:  # fused ports, or the data-direct path
+                facts.pop(subject, None)
+                for name in nic.devices:
+                    facts[f"NIC {name}"] = dict(rest.get(f"NIC {name}", {}))
+            elif not (nic.verbs and nic.active):
+                values.pop("parent", None)
+                if subject not in rest:
+                    facts.pop(subject, None)
+    for facts, rest in ((expected, found), (found, expected)):
+        for kind in ("card ", "switch ", "NUMA node "):
+            parents = {values.get("parent") for values in facts.values()}
+            for subject in [each for each in facts if each.startswith(kind) and each not in parents]:
+                if subject not in rest:
+                    del facts[subject]
+
+
+def _drop_layout(expected: _Facts, found: _Facts) -> None:
+    """NCCL fills a file's gaps from the host, and keeps the file's switches, which may be invented."""
     for facts in (expected, found):
         for subject in [each for each in facts if each.startswith("switch ")]:
             del facts[subject]
@@ -54,11 +147,6 @@ def against_host(file: Machine, host: Machine) -> tuple[Difference, ...]:
         parent = values.get("parent", "")
         if subject.startswith("NIC ") and parent in expected and parent not in cards:
             del found[subject]  # the file leaves this card's names to the host
-    return tuple(
-        each
-        for each in _differences(expected, found)
-        if not each.attribute or _ABSENT not in (each.expected, each.found)
-    )
 
 
 def _differences(expected: _Facts, found: _Facts) -> tuple[Difference, ...]:

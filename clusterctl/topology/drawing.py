@@ -10,8 +10,8 @@ from itertools import combinations
 from clusterctl.model.binding import Binding
 from clusterctl.model.text import printable
 from clusterctl.model.units import format_cpulist, plural
+from clusterctl.topology.links import FABRIC, FABRIC_NAMES, NVSWITCH, graph
 from clusterctl.topology.machine import Machine
-from clusterctl.topology.network import FABRIC, FABRIC_NAMES, NVSWITCH, graph
 from clusterctl.topology.outline import Branch, brief_cpulist, outline
 
 _ROW, _BOX, _PAD, _TOP = 34, 27, 16, 62

@@ -11,7 +11,7 @@ Devices = Mapping[str, tuple[int, ...]]  # name: port numbers; none where only a
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class HcaEntry:
     name: str
     port: int | None
 
@@ -20,9 +20,9 @@ class Entry:
 class Selection:
     exclude: bool
     exact: bool
-    entries: tuple[Entry, ...]
+    entries: tuple[HcaEntry, ...]
 
-    def matches(self, entry: Entry, devices: Devices) -> list[str]:
+    def matches(self, entry: HcaEntry, devices: Devices) -> list[str]:
         return [
             name
             for name, ports in devices.items()
@@ -40,13 +40,13 @@ def parse(value: str) -> Selection:
     entries = []
     for name, port, *_ in (f"{part}:".split(":") for part in rest.removeprefix("=").split(",")):
         if name:
-            entries.append(Entry(name, int(port[:9]) if port.isdecimal() else None))
+            entries.append(HcaEntry(name, int(port[:9]) if port.isdecimal() else None))
     return Selection(value.startswith("^"), rest.startswith("="), tuple(entries))
 
 
 def verbs_devices(machine: Machine) -> Devices:
     ports = {port.name: port.numbers for port in machine.state.ports} if machine.state else {}
-    return {name: ports.get(name, ()) for nic in machine.nics if nic.verbs for name in nic.name.split("+")}
+    return {name: ports.get(name, ()) for nic in machine.nics if nic.verbs for name in nic.devices}
 
 
 def faults(value: str, devices: Devices) -> Iterator[tuple[str, str]]:

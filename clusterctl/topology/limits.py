@@ -14,12 +14,10 @@ from typing import TYPE_CHECKING, Any
 from clusterctl.model.errors import InputError
 from clusterctl.model.units import plural
 from clusterctl.topology import links
-from clusterctl.topology.complete import was_assumed
-from clusterctl.topology.element import Element, class_kind, normal_busid
+from clusterctl.topology.element import Element, class_kind, normal_busid, was_assumed
+from clusterctl.topology.links import FABRIC, FABRIC_NAMES, NVSWITCH
 from clusterctl.topology.machine import Gpu, Machine
-from clusterctl.topology.network import FABRIC, FABRIC_NAMES, NVSWITCH
-from clusterctl.topology.paths import Paths
-from clusterctl.topology.search import Hop
+from clusterctl.topology.paths import Hop, Paths
 
 if TYPE_CHECKING:
     from networkx import DiGraph
@@ -84,6 +82,8 @@ def _narrowest(machine: Machine, cuts: _Cuts, chosen: list[Gpu], hosts: int) -> 
 def _unknowable(machine: Machine, gpus: list[Gpu], hosts: int) -> str | None:
     if not gpus:
         return "no GPU is known"
+    if machine.from_matrix:
+        return "nvidia-smi's table gives no speeds"
     if hosts > 1 and any(map(_may_leave_by_nvlink, gpus)):
         return "such hosts may share one NVLink domain, and a host's topology does not say which do"
     if len(gpus) == 1:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from clusterctl.model.errors import InputError
 from clusterctl.model.hosts import Accelerator
-from clusterctl.topology.complete import UNNAMED, complete, was_assumed
-from clusterctl.topology.element import Element, parse_mask
+from clusterctl.topology.element import FROM_MATRIX, UNNAMED, Element, complete, parse_mask, was_assumed
 
 MAX_RANKS = 4096  # on one host
 VENDORS: dict[str, Accelerator] = {"0x10de": "nvidia", "0x1002": "amd", "0x1d94": "hygon", "0x19e5": "ascend"}
@@ -39,6 +39,8 @@ class Port:
     active: bool
     state: str = ""
     numbers: tuple[int, ...] = ()
+    link_layer: str = ""  # InfiniBand or Ethernet
+    opens: bool = True  # False: this process may not open the device, so NCCL skips it
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,7 @@ class HostState:
     hyperv: bool = False
     warnings: tuple[str, ...] = ()  # what bears on a binding
     notes: tuple[str, ...] = ()  # what discovery could not see
+    name_gpus: bool = False  # HIP would apply CUDA's variable unless its own is set
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +89,11 @@ class Nic:
     verbs: bool
     active: bool  # from a file alone, True unless `topo discover` wrote otherwise
     element: Element = field(compare=False, repr=False)
+
+    @property
+    def devices(self) -> list[str]:
+        """Its names for NCCL_IB_HCA. A dump joins fused ports with +, and adds _dma for data-direct."""
+        return [name.removesuffix("_dma") for name in self.name.split("+")]
 
     @property
     def speed_known(self) -> bool:
@@ -129,7 +137,18 @@ class Machine:
 
     @property
     def assumed(self) -> tuple[str, ...]:
+        if self.from_matrix:
+            return ("nvidia-smi's table has no bus ids, speeds or GPU generation; the bus ids are made up",)
         return self._completed[1]
+
+    @property
+    def from_matrix(self) -> bool:
+        return FROM_MATRIX in self.root.attrs
+
+    def need_busids(self) -> None:
+        if self.from_matrix:
+            message = "nvidia-smi's table has no bus ids, so it cannot be matched with a host or an XML file"
+            raise InputError(message, where=self.source, hint="run `clusterctl topo discover` on that host")
 
     @cached_property
     def all_gpus(self) -> tuple[Gpu, ...]:
@@ -178,7 +197,7 @@ class Machine:
         state = self.state
         live = state and (
             *(state.nodes, state.allowed_cpus, state.memory_nodes, state.cores, state.allocation),
-            *(state.ports, state.hyperv, state.warnings),
+            *(state.ports, state.hyperv, state.warnings, state.name_gpus),
         )
         order = [gpu.busid for gpu in self.all_gpus], [nic.name for nic in self.nics]
         return _digest((self.fingerprint, order, live))
@@ -190,12 +209,12 @@ def _numa(above: tuple[Element, ...]) -> int:
 
 def _nic(net: Element, above: tuple[Element, ...], ports: dict[str, Port]) -> Nic:
     name = net.get("name")
-    port = ports.get(name.split("+")[0])
+    port = ports.get(name.split("+")[0].removesuffix("_dma"))
     # NCCL's socket transport writes port="0"; a verbs port counts from 1.
     verbs = port.verbs if port else net.number("port", 1) > 0 and not _NOT_VERBS.match(name)
     speed = net.number("speed")
     busid = above[-2].busid or None
-    active = port.active if port else net.get("state") in ("", "ACTIVE")
+    active = port.active and port.opens if port else net.get("state") in ("", "ACTIVE")
     return Nic(
         name, busid, _numa(above), net.number("dev"), speed if speed > 0 else 10000, verbs, active, net
     )

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from clusterctl.model.units import format_cpulist
 from clusterctl.topology import links
-from clusterctl.topology.complete import was_assumed
+from clusterctl.topology.element import was_assumed
+from clusterctl.topology.links import FABRIC_NAMES
 from clusterctl.topology.machine import Gpu, Machine, Nic
-from clusterctl.topology.network import FABRIC_NAMES
 
 if TYPE_CHECKING:
     from networkx import MultiDiGraph

@@ -42,7 +42,8 @@ def _lines(environ: Mapping[str, str], root: Path) -> Iterator[tuple[str, int, s
     """As NCCL sees them: it keeps a BOM, a carriage return and spaces, so we must not tidy them away."""
     home = environ.get("HOME", "")
     own = environ.get("NCCL_CONF_FILE") or f"{home}/.nccl.conf"
-    for file in (own, f"{home}/.rccl.conf", str(root / "etc/nccl.conf"), str(root / "etc/rccl.conf")):
+    files = [own, f"{home}/.rccl.conf", str(root / "etc/nccl.conf"), str(root / "etc/rccl.conf")]
+    for file in files if (root / "sys/class/kfd").exists() else files[::2]:  # only RCCL reads rccl.conf
         text = ""
         with contextlib.suppress(OSError), Path(file).open("rb") as opened:  # NCCL passes over it, too
             text = opened.read(_LIMIT_BYTES).decode(errors="replace").replace("\0", "\ufffd")

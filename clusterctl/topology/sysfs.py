@@ -125,8 +125,21 @@ class Sysfs:
         attrs = {"state": state or "DOWN"}  # NCCL passes over an attribute that it does not know
         if chosen and state == "ACTIVE":
             attrs = {"speed": str(int(leading_number(read(chosen / "rate")) * 1000))}
-        port = Port(folder.name, True, state == "ACTIVE", state, tuple(int(each.name) for each in ports))
+        numbers, layer = (
+            tuple(int(each.name) for each in ports),
+            read(chosen / "link_layer") if chosen else "",
+        )
+        port = Port(folder.name, True, state == "ACTIVE", state, numbers, layer, self._opens(folder.name))
         return Adapter(port, device, attrs)
+
+    def _opens(self, name: str) -> bool:
+        """A container sees every device in sysfs, but has only the nodes in /dev that it was given."""
+        nodes = [
+            each.name
+            for each in listing(self.root / "sys/class/infiniband_verbs")
+            if read(each / "ibdev") == name
+        ]
+        return all(os.access(self.root / "dev/infiniband" / node, os.R_OK | os.W_OK) for node in nodes)
 
 
 def _interface(folder: Path) -> Adapter:

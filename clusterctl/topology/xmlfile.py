@@ -10,6 +10,7 @@ from clusterctl.model.text import read_text
 from clusterctl.model.units import format_size
 from clusterctl.topology.element import Element
 from clusterctl.topology.machine import Machine
+from clusterctl.topology.smi_matrix import is_matrix, read_matrix
 
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 64
@@ -65,10 +66,12 @@ def as_machine(root: Element, source: str) -> Machine:
 def parse(text: str, source: str) -> Element:
     if len(text) > MAX_BYTES:
         raise InputError(f"the topology is over the size limit of {format_size(MAX_BYTES)}", where=source)
-    return _Reader(source).read(text.removeprefix("\ufeff"))
+    if "<system" not in text and is_matrix(text):
+        return read_matrix(text, source)
+    return _XmlReader(source).read(text.removeprefix("\ufeff"))
 
 
-class _Reader:
+class _XmlReader:
     def __init__(self, source: str) -> None:
         self._source = source
         self._open = [Element("")]

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from tests.topology.machines import Host, sample
@@ -8,7 +6,12 @@ from tests.topology.machines import Host, sample
 @pytest.fixture
 def without_nvml(monkeypatch):
     """So that a real GPU under the tests does not show through a simulated host."""
-    monkeypatch.setitem(sys.modules, "pynvml", None)
+    import pynvml
+
+    def refuse():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", refuse)
 
 
 @pytest.fixture

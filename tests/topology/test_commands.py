@@ -11,11 +11,12 @@ from xml.etree import ElementTree
 import pytest
 
 from clusterctl.cli.output import Terminal
-from clusterctl.cli.topo_show import Report
+from clusterctl.cli.topo_show import print_summary
 from clusterctl.model.binding import Pin
 from clusterctl.model.errors import InputError
 from clusterctl.topology import bind, draw, load
-from clusterctl.topology.launchers import job_cpus, local_rank
+from clusterctl.topology.summary import Summary
+from clusterctl.topology.wrapper import job_cpus, local_rank
 from tests.support import CLUSTERCTL, clusterctl, clusterctl_json, need, need_program
 from tests.topology.machines import SAMPLES, cpu, gpu, machine, nic, sample
 
@@ -42,7 +43,7 @@ def test_show_says_what_it_assumed_even_in_an_ascii_locale():
 
 
 def test_local_nics_are_those_of_sixteen_channels():
-    shown = Report(machine(cpu(0, gpu(0), *map(nic, range(20)))), "raw").document()
+    shown = Summary(machine(cpu(0, gpu(0), *map(nic, range(20)))), "raw").document()
     assert shown["gpus"]["0000:10:00.0"]["local_nics"] == [f"mlx5_{dev}" for dev in range(16)]
 
 
@@ -50,7 +51,7 @@ def test_a_wide_matrix_is_printed_in_blocks_that_fit_the_terminal(capsys, monkey
     monkeypatch.setenv("COLUMNS", "100")
     terminal = Terminal()
     terminal.interactive = True
-    Report(sample("xgmi-16gpu"), "raw").print(terminal)
+    print_summary(Summary(sample("xgmi-16gpu"), "raw"), terminal)
     headers = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("    ")]
     blocks = [[f"GPU{dev}" for dev in range(first, first + 8)] for first in (0, 8)]
     assert [each for each in headers if each in blocks] == blocks * 2

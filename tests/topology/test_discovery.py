@@ -2,17 +2,19 @@
 
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
 
-from clusterctl.model.binding import Pin
-from clusterctl.topology import Paths, bind, ceiling, combine, from_xml, lint_machine, to_xml
-from clusterctl.topology.compare import against_host, group
+from clusterctl.model.binding import BindPolicy, Pin
+from clusterctl.topology import Paths, bind, ceiling, combine, from_xml, lint_machine, to_xml, vendors
+from clusterctl.topology.compare import between, group
 from clusterctl.topology.lint import as_document, lint_files
-from clusterctl.topology.vendors import npu_smi
+from clusterctl.topology.settings import nccl_settings
+from clusterctl.topology.wrapper import LaunchedRank, rank_binding
 from tests.support import shared
-from tests.topology.machines import Host, busid, cpu, gpu, machine, nic, pci, sample
+from tests.topology.machines import Host, busid, cpu, gpu, machine, nic, pci, sample, tag
 
 
 def cells(model):
@@ -63,7 +65,7 @@ def nvlink_server(tmp_path, nvml):
 def test_an_nvlink_server_is_found_whole(nvlink_server):
     found = nvlink_server.discover()
     assert cells(found) == cells(sample("nvlink-8gpu"))
-    assert not against_host(sample("nvlink-8gpu"), found)
+    assert not between(sample("nvlink-8gpu"), found)
     assert not lint_machine(found)
     assert not lint_files([as_document(to_xml(found).encode(), "written")])
     assert from_xml(to_xml(found)).root == found.root
@@ -91,7 +93,7 @@ def test_without_nvml_the_links_are_said_to_be_unknown(server):
         server.write(f"dev/nvidia{minor}", "")
     found = server.discover()
     assert [(each.busid, each.dev) for each in found.gpus] == [("0000:72:00.0", 0), ("0000:8a:00.0", 1)]
-    assert "nvidia-ml-py is not installed" in found.state.notes[0]
+    assert "generation and NVLinks are unknown: NVML does not start" in found.state.notes[0]
     assert ceiling(found, [each.busid for each in found.gpus]).busbw is None
 
 
@@ -172,11 +174,11 @@ def test_recorded_npu_smi_output():
     def text(name):
         return shared(f"corpus/smi/npu_{name}.txt").read_text()
 
-    chips = npu_smi.parse_chips(text("910b3_info"))
+    chips = vendors.parse_chips(text("910b3_info"))
     assert (len(chips), chips[2]) == (8, ((2, 0), 2, "0000:81:00.0"))
-    assert npu_smi.parse_logical_ids(text("910b4_info_m")) == {(npu, 0): npu for npu in range(8)}
-    assert list(npu_smi.parse_matrix(text("910b3_topo"))[1].values()) == ["HCCS", "X", *["HCCS"] * 6]
-    assert list(npu_smi.parse_matrix(text("a3_topo_no_affinity"))[7].values()) == [
+    assert vendors.parse_logical_ids(text("910b4_info_m")) == {(npu, 0): npu for npu in range(8)}
+    assert list(vendors.parse_matrix(text("910b3_topo"))[1].values()) == ["HCCS", "X", *["HCCS"] * 6]
+    assert list(vendors.parse_matrix(text("a3_topo_no_affinity"))[7].values()) == [
         *["HCCS_SW"] * 6,
         "SIO",
         "X",
@@ -226,3 +228,123 @@ def test_this_host_is_discovered_and_sent_without_heavy_imports():
         "print(*sorted({'networkx', 'ray', 'pydantic', 'rich'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def hca(found, count=1):
+    return bind(found, count).bindings[0].env.get("NCCL_IB_HCA")
+
+
+def rules(found):
+    return [each.rule for each in lint_machine(found)]
+
+
+def test_only_nics_that_the_job_can_open_are_named(nvlink_server):
+    assert hca(nvlink_server.discover()) == "=mlx5_0"
+    for number in range(8):
+        nvlink_server.write(f"sys/class/infiniband_verbs/uverbs{number}/ibdev", f"mlx5_{7 - number}")
+    nvlink_server.write("dev/infiniband/uverbs6", "")
+    found = nvlink_server.discover()
+    assert hca(found) == "=mlx5_1"
+    assert rules(found) == ["port-closed"] * 7
+
+
+def test_infiniband_and_roce_are_not_mixed(nvlink_server):
+    for number in range(8):
+        layer = "Ethernet" if number == 1 else "InfiniBand"
+        nvlink_server.write(f"sys/class/infiniband/mlx5_{number}/ports/1/link_layer", layer)
+    found = nvlink_server.discover()
+    assert hca(found, 8) == "=mlx5_0,mlx5_2,mlx5_3,mlx5_4,mlx5_5,mlx5_6,mlx5_7"
+    assert "only the InfiniBand ports are used, and not mlx5_1" in bind(found, 8).warnings[0]
+    assert rules(found) == ["port-mixed"]
+
+
+@pytest.mark.parametrize(
+    ("rocr", "cuda", "devs", "hip"),
+    [("4,5", "4,5", [4, 5], "0,1"), ("0,1,2,3,4,5,6,7", "2,3", [2, 3], "2,3")],
+)
+def test_hip_is_not_left_to_apply_cudas_variable(xgmi_server, rocr, cuda, devs, hip):
+    found = xgmi_server.discover(ROCR_VISIBLE_DEVICES=rocr, CUDA_VISIBLE_DEVICES=cuda)
+    assert [each.dev for each in found.gpus] == devs
+    assert bind(found, 2).bindings[0].env["HIP_VISIBLE_DEVICES"] == hip
+
+
+@pytest.mark.parametrize(("size", "each"), [(8, 16), (2, 32)])
+def test_ranks_that_each_see_one_gpu_divide_all_the_cpus(nvlink_server, size, each):
+    taken = set()
+    for local in range(size):
+        found = nvlink_server.discover(CUDA_VISIBLE_DEVICES=str(local))
+        binding, warnings = rank_binding(found, LaunchedRank("Slurm", local, size), BindPolicy())
+        assert (len(binding.cpus), binding.gpu, warnings) == (each, found.gpus[0].busid, [])
+        taken.update(binding.cpus)
+    assert len(taken) == size * each
+
+
+def test_a_data_direct_name_is_given_as_its_verbs_device():
+    assert hca(machine(cpu(0, pci(1, gpu(0), nic(0, name="mlx5_0_dma"))))) == "=mlx5_0"
+
+
+def test_stale_gpu_numbers_in_a_file_are_named(nvlink_server):
+    found = nvlink_server.discover()
+    text = to_xml(found).replace('<gpu dev="7"', '<gpu dev="9"')
+    assert "is number 9 in the file and 7 here" in combine(from_xml(text), found).state.warnings[0]
+    assert [each.rule for each in lint_files([as_document(text.encode(), "x")], found)] == ["live-gpu-number"]
+
+
+def test_a_link_whose_peer_cannot_be_read_is_left_out(nvlink_server, monkeypatch):
+    import pynvml
+
+    def refuse(index, link):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetNvLinkRemotePciInfo", refuse)
+    assert "nvlink" not in to_xml(nvlink_server.discover())
+
+
+def test_rccl_conf_is_read_only_where_rccl_runs(tmp_path):
+    host = Host(tmp_path, machine(cpu(0)))
+    host.write("etc/rccl.conf", "NCCL_DEBUG=INFO")
+    assert not nccl_settings({}, tmp_path)
+    host.write("sys/class/kfd/kfd/topology/generation_id", "1")
+    assert nccl_settings({}, tmp_path)["NCCL_DEBUG"].value == "INFO"
+
+
+def dumped(*cards, numa=-1, width=0):
+    """As NCCL writes a VM: no node, no link, and its socket interface directly under the CPU."""
+    eth = tag("nic", tag("net", name="eth0", dev=0, speed=10000, port=0, guid="0x0", maxconn=65536, gdr=0))
+    card = gpu(0, card={"link_speed": "", "link_width": width, "vendor": "0x10de"}, sm=90)
+    return machine(cpu(numa, card, eth, *cards, host_hash="0x1"))
+
+
+def test_nccls_dump_of_the_same_host_is_no_difference(tmp_path, without_nvml):
+    ports = nic(0), nic(1), nic(2, dev=5), nic(3)
+    host = Host(
+        tmp_path, machine(cpu(0, gpu(0, card={"vendor": "0x10de"}), *ports, pci(9, class_="0x0c0330")))
+    )
+    host.port("mlx5_1", "1: DOWN")
+    for name in ("eth0", "eth1"):
+        host.link(f"sys/class/net/{name}/device", host.devices[busid(9)])
+        host.write(f"sys/class/net/{name}/speed", "-1")
+    live = host.discover()
+    used = nic(0), nic(2, dev=1), nic(7, name="mlx5_3_dma")
+    for ours in (live, from_xml(to_xml(live))):
+        assert between(dumped(*used), ours) == ()
+        assert len(group({"dump": dumped(*used), "ours": ours})) == 1
+        assert [(each.attribute, each.found) for each in between(dumped(*used, width=8), ours)] == [
+            ("link_width", "16")
+        ]
+        assert [each.subject for each in between(dumped(*used[1:]), ours)] == [
+            f"card {busid(0x40)}",
+            "NIC mlx5_0",
+        ]
+
+
+def test_a_driver_that_hangs_does_not_hang_discovery(nvlink_server, monkeypatch):
+    import pynvml
+
+    release = threading.Event()
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: release.wait() and 0)
+    monkeypatch.setattr(vendors, "TIMEOUT_S", 0.1)
+    found = nvlink_server.discover()
+    release.set()
+    assert len(found.gpus) == 8
+    assert "NVML gave no answer" in found.state.notes[0]

@@ -184,8 +184,18 @@ def test_a_graph_is_held_against_the_topology_beside_it():
 
 def test_every_rule_is_tested_and_documented():
     tested = {each[0] for each in FILES + LIVE + SETTINGS}
-    assert tested | {"port-down", "link-degraded", "conf-setting", "not-discovered"} == set(RULES)
+    in_discovery = {"port-closed", "port-mixed", "live-gpu-number", "not-discovered"}
+    assert tested | in_discovery | {"port-down", "link-degraded", "conf-setting"} == set(RULES)
     rows = re.findall(
         r"^\| `([a-z-]+)` \| (error|warning) \|", (ROOT / "docs/topology.md").read_text(), re.MULTILINE
     )
     assert dict(rows) == {name: rule.severity for name, rule in RULES.items()}
+
+
+@pytest.mark.parametrize("dark", [[3], [2, 3]])
+def test_a_gpu_without_links_on_a_later_host_of_a_dump_is_named(dark):
+    cards = [gpu(rank % 2, *[link(count=18)] * (rank not in dark), rank=rank) for rank in range(4)]
+    text = system(cpu(0, *cards[:2], host_hash="0xa"), cpu(0, *cards[2:], host_hash="0xb"))
+    assert [each.message for each in lint_files([document(text)]) if each.rule == "fabric-uneven"] == [
+        f"GPU {rank % 2} of host 0xb (rank {rank}) has 0 links; most have 18" for rank in dark
+    ]

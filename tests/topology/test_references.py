@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from clusterctl.cli.topo_show import Report
 from clusterctl.topology import Paths, bind, ceiling, load, to_xml
 from clusterctl.topology.limits import link_capacity
 from clusterctl.topology.lint import lint_files, read_document
+from clusterctl.topology.summary import Summary
 from tests.support import shared, shared_names
 
 FILES = [name for name in shared_names("corpus/topology/*.xml") if not name.startswith("graph_")]
@@ -32,7 +32,7 @@ def test_every_cell_cpu_set_and_local_nic(name):
     machine, expected = corpus(name), reference(name)
     assert {gpu.busid for gpu in machine.gpus} == set(expected.get("gpus", ()))
     for view, tables in expected.get("paths", {}).items():
-        shown = Report(machine, view).document()
+        shown = Summary(machine, view).document()
         assert shown["assumed"] == expected["assumed"]
         for table, rows in tables.items():
             assert {gpu: row for gpu, row in rows.items() if row} == shown["paths"][table], (view, table)

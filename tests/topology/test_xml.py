@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.cli.topo_show import Report
 from clusterctl.model.errors import InputError
 from clusterctl.topology import Machine, bind, draw, from_xml, load, to_xml
 from clusterctl.topology.compare import group
 from clusterctl.topology.element import Element, format_mask, parse_mask
 from clusterctl.topology.lint import as_document, lint_files
+from clusterctl.topology.summary import Summary
 from tests.topology.machines import SAMPLES, cpu, gpu, link, machine, nic, pci, system, tag
 
 CLEAN = system(cpu(0, pci(2, gpu(0, link(1)), nic(0))), cpu(1, gpu(1, link(0), link())))
@@ -51,7 +51,7 @@ def exercise(data):
         if model := document.machine:
             assert from_xml(to_xml(model)) == model
             assert len(group({"a": model, "b": from_xml(to_xml(model))})) == 1
-            Report(model, "effective").document()
+            Summary(model, "effective").document()
             ElementTree.fromstring(draw(model, bind(model, 3).bindings))
     except InputError as error:
         assert error.where

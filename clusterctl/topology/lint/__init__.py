@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from clusterctl.model.errors import InputError
 from clusterctl.model.text import decode, read_bytes
-from clusterctl.topology.discovery import discover
+from clusterctl.topology.discovery import discover, stale_gpu_numbers
 from clusterctl.topology.element import Element
-from clusterctl.topology.lint import devices, environment, graphs, live, structure, syntax
+from clusterctl.topology.lint import devices, environment, live, structure, syntax
 from clusterctl.topology.lint.rules import RULES, Fault, Finding, findings
 from clusterctl.topology.machine import Machine
 from clusterctl.topology.settings import ENVIRONMENT, Setting, nccl_settings
@@ -41,6 +42,8 @@ def lint_machine(machine: Machine) -> list[Finding]:
     """For a discovered or a loaded machine. Its file's spelling and the environment are not looked at."""
     if not machine.known:
         return []
+    if machine.from_matrix:
+        return findings(devices.uneven_links(machine), machine.source)
     written = machine.root.line is not None
     return findings([*(structure.check(machine) if written else ()), *devices.check(machine)], machine.source)
 
@@ -61,19 +64,26 @@ def lint_files(
 
 def _alone(document: Document) -> Iterator[Fault]:
     machine = document.machine
+    if machine and machine.from_matrix:
+        yield from devices.uneven_links(machine)
+        return
     rccl = machine is not None and machine.rccl
     yield from syntax.check_bytes(document.data)
     yield from syntax.check_text(decode(document.data), rccl=rccl)
     yield from syntax.check_limits(document.root, rccl=rccl)
     yield from (
-        (*structure.check(machine), *devices.check(machine)) if machine else graphs.check(document.root)
+        (*structure.check(machine), *devices.check(machine))
+        if machine
+        else structure.check_graphs(document.root)
     )
 
 
 def _against(document: Document, host: Machine, gpus: int | None) -> Iterator[Fault]:
     if document.machine:
-        return live.check(document.machine, host)
-    return graphs.check_against(document.root, host, gpus or len(host.gpus))
+        document.machine.need_busids()
+        stale = [("live-gpu-number", *each) for each in stale_gpu_numbers(document.machine, host)]
+        return chain(live.check(document.machine, host), stale)
+    return structure.check_graphs_against(document.root, host, gpus or len(host.gpus))
 
 
 def lint_host(

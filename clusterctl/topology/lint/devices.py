@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from clusterctl.model.units import plural
 from clusterctl.topology import links
-from clusterctl.topology.complete import UNNAMED, was_assumed
-from clusterctl.topology.element import BUSID, Element, class_kind, normal_busid
+from clusterctl.topology.element import BUSID, UNNAMED, Element, class_kind, normal_busid, was_assumed
+from clusterctl.topology.links import FABRIC, FABRIC_NAMES
 from clusterctl.topology.lint.rules import Fault
 from clusterctl.topology.machine import Gpu, Machine
-from clusterctl.topology.network import FABRIC, FABRIC_NAMES
 
 _FASTEST_MBPS = 6_400_000
 
@@ -18,7 +17,7 @@ def check(machine: Machine) -> Iterator[Fault]:
     yield from _placement(machine)
     yield from _pci_links(machine)
     yield from _fabric(machine)
-    yield from _uneven(machine)
+    yield from uneven_links(machine)
     yield from _switch_links(machine)
     if machine.state:
         yield from _host(machine)
@@ -146,18 +145,32 @@ def _left_open(machine: Machine, busid: str) -> bool:
     return any(gpu.busid == busid and was_assumed(gpu.element, "sm") for gpu in machine.all_gpus)
 
 
-def _uneven(machine: Machine) -> Iterator[Fault]:
-    gpus = [gpu for gpu in machine.all_gpus if not was_assumed(gpu.element, "sm")]
-    counts = {gpu: sum(link.number("count") for link in _fabric_links(gpu)) for gpu in gpus}
-    for gpu, count in counts.items():
-        peers = [total for each, total in counts.items() if each.element.get("sm") == gpu.element.get("sm")]
-        usual, times = Counter(peers).most_common(1)[0]
-        # Direct links to GPUs that a dump left out are missing too, so only a clear majority counts.
-        if count < usual and times >= 0.75 * len(peers):
+def uneven_links(machine: Machine) -> Iterator[Fault]:
+    """Over all the hosts of a multi-node NVLink dump: one GPU without its links slows them all."""
+    first = {cpu.get("host_hash") for cpu in machine.tree.children}
+    names = [
+        (gpu.element, "")
+        for gpu in machine.all_gpus
+        if machine.from_matrix or not was_assumed(gpu.element, "sm")
+    ]
+    for cpu in machine.root.all("cpu"):
+        if cpu.get("host_hash") not in first:
+            names += [
+                (gpu, f" of host {cpu.get('host_hash')} (rank {gpu.get('rank')})") for gpu in cpu.find("gpu")
+            ]
+    counts = [sum(link.number("count") for link in gpu.children if link.tag in FABRIC) for gpu, _ in names]
+    switched = any(link.get("tclass") == "0x068000" for gpu, _ in names for link in gpu.children)
+    for (gpu, host), count in zip(names, counts, strict=True):
+        peers = [
+            total for (each, _), total in zip(names, counts, strict=True) if each.get("sm") == gpu.get("sm")
+        ]
+        usual, times = max(Counter(peers).items(), key=lambda each: each[::-1])
+        # Direct links to GPUs that a dump left out are missing too, so only a clear majority counts there.
+        if count < usual and (switched or times >= 0.75 * len(peers)):
             yield (
                 "fabric-uneven",
-                gpu.element.line,
-                f"GPU {gpu.dev} has {plural(count, 'link')}; most have {usual}",
+                gpu.line,
+                f"GPU {gpu.get('dev')}{host} has {plural(count, 'link')}; most have {usual}",
             )
 
 
@@ -190,6 +203,11 @@ def _host(machine: Machine) -> Iterator[Fault]:
     for port in machine.state.ports:
         if port.verbs and not port.active:
             yield "port-down", None, f"{port.name} is {port.state or 'without a port'}"
+        elif not port.opens:
+            yield "port-closed", None, f"this process may not open {port.name}"
+    layers = {port.link_layer: port.name for port in machine.state.ports[::-1] if port.active and port.opens}
+    if {"InfiniBand", "Ethernet"} <= layers.keys():
+        yield "port-mixed", None, f"{layers['InfiniBand']} is InfiniBand and {layers['Ethernet']} is RoCE"
     path = {pci.busid: pci for pci, _ in data_path(machine)}
     for link in machine.state.links:
         if link.busid not in path:

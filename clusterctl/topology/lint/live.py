@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from clusterctl.model.units import format_cpulist
 from clusterctl.topology import links
-from clusterctl.topology.complete import UNNAMED
-from clusterctl.topology.element import parse_mask, pci_kind
+from clusterctl.topology.element import UNNAMED, parse_mask, pci_kind
 from clusterctl.topology.lint.rules import Fault
 from clusterctl.topology.machine import Machine
 

@@ -112,9 +112,16 @@ RULES = {
     "live-nic-name": _error("names are matched first, so a NIC can land in the wrong place", _REDISCOVER),
     "live-unlisted": _warning("it goes where sysfs says, outside the file's switches", _REDISCOVER),
     "live-speed": _warning("the file wins, so the library plans for the wrong speed", _REDISCOVER),
+    "live-gpu-number": _warning(
+        "NCCL keeps the file's number, which names another GPU", "delete dev from the file's gpu elements"
+    ),
     # The host itself
     "link-degraded": _error("it carries less than the library plans for", "reseat the card; check the riser"),
     "port-down": _warning("its GPUs fall back on a farther NIC", "check the cable and the subnet manager"),
+    "port-closed": _warning("NCCL skips it without a message", "give the job its node in /dev/infiniband"),
+    "port-mixed": _warning(
+        "NCCL fails when it uses both kinds", "list one kind in NCCL_IB_HCA, as apply does"
+    ),
     "not-discovered": _warning("checks that need it were not made", "install or load what is named"),
     # The environment and nccl.conf
     "conf-setting": _warning("it applies to every job, unseen by the launcher", "move it into the playbook"),
