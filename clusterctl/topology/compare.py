@@ -119,9 +119,9 @@ def _drop_unused(one: Machine, expected: _Facts, other: Machine, found: _Facts) 
             values = facts.get(subject, {})
             values.pop("dev", None)
             if nic.devices != [nic.name]:  # fused ports, or the data-direct path
-                facts.pop(subject, None)
-                for name in nic.devices:
-                    facts[f"NIC {name}"] = dict(rest.get(f"NIC {name}", {}))
+                for name in (nic.name, *nic.devices):
+                    facts.pop(f"NIC {name}", None)
+                    rest.pop(f"NIC {name}", None)
             elif not (nic.verbs and nic.active):
                 values.pop("parent", None)
                 if subject not in rest:

@@ -39,14 +39,18 @@ def read_matrix(text: str, source: str) -> Element:
     leaves = [_leaf(rows, index, names) for index in range(len(rows))]
     buses = count(1)
 
+    def switch(children: list[Element]) -> Element:
+        return Element("pci", {"busid": f"fffe:{next(buses):02x}:00.0", "class": "0x060400"}, children)
+
     def branch(members: list[int], level: int) -> Iterator[Element]:
         if level < 0:
             yield from (leaves[each] for each in members)
             return
         for near in _groups(rows, members, level):
             children = list(branch(near, level - 1))
-            switch = {"busid": f"fffe:{next(buses):02x}:00.0", "class": "0x060400"}
-            yield Element("pci", switch, children) if children[1:] else children[0]
+            if level and children[1:]:  # PXB takes a hop between two switches
+                children = [each if each.first("pci") else switch([each]) for each in children]
+            yield switch(children) if children[1:] else children[0]
 
     root = Element("system", {"version": "1", FROM_MATRIX: "1"}, line=rows[0].line)
     for place, members in enumerate(_groups(rows, list(range(len(rows))), 2)):

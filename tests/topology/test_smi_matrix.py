@@ -98,3 +98,9 @@ def test_a_damaged_table_is_read_or_refused(start, length, text):
         assert error.where
     else:
         assert len(Summary(model, "effective").document()["gpus"]) in (2, 3)
+
+
+@pytest.mark.parametrize("kind", ["PIX", "PXB", "PHB", "SYS"])
+def test_two_gpus_keep_their_path(kind):
+    shown = Summary(from_xml(f"GPU0 X {kind}\nGPU1 {kind} X"), "raw").document()
+    assert [list(row.values()) for row in shown["paths"]["gpu_gpu"].values()] == [[[kind, None]]] * 2
