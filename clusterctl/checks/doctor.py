@@ -3,30 +3,47 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from clusterctl.checks.rules import Finding, judge
-from clusterctl.checks.survey import Survey, survey, survey_in_agent
+from clusterctl.checks import engine
+from clusterctl.checks.policy import Policy
+from clusterctl.checks.setup import HostSetup
+from clusterctl.model.health import HostFinding, Severity
 from clusterctl.model.paths import short_hostname
 
 if TYPE_CHECKING:
     from clusterctl.fleet.fleet import Fleet
 
+_CHECKS = ("setup",)
+
+
+@dataclass(frozen=True, slots=True)
+class FoldedFinding:
+    rule: str
+    severity: Severity
+    message: str
+    fix: str
+    hosts: tuple[str, ...]
+
 
 @dataclass(frozen=True, slots=True)
 class Examination:
-    surveys: Mapping[str, Survey]
-    findings: tuple[Finding, ...]  # errors first; like ones of several hosts are one
+    versions: Mapping[str, Mapping[str, str]]  # of each host that was read
+    findings: tuple[FoldedFinding, ...]  # errors first
 
     def count(self, severity: str) -> int:
         return sum(finding.severity == severity for finding in self.findings)
 
+    def document(self) -> dict[str, Any]:
+        return {"hosts": list(self.versions), "findings": self.findings, "versions": self.versions}
+
 
 def examine_here() -> Examination:
     """Without Ray, and with this process's own limits and environment, so it suits a playbook's step."""
-    return conclude({short_hostname(): survey(os.environ)})
+    return conclude({short_hostname(): engine.collect_here(_CHECKS, os.environ, Policy().deadline_s)})
 
 
 def examine(fleet: Fleet, selector: str | None) -> Examination:
@@ -34,24 +51,32 @@ def examine(fleet: Fleet, selector: str | None) -> Examination:
 
     attached = choose_hosts(fleet, selector, skip_unreachable=True)
     fix = "see `clusterctl nodes`; on the host, `clusterctl join` brings it back"
-    findings = [Finding("unreachable", "error", why, fix, (host,)) for host, why in attached.left_out.items()]
-    surveys = {}
-    for host, answer in fleet.call(survey_in_agent, {host.name: () for host in attached.hosts}).items():
-        if isinstance(answer, Survey):
-            surveys[host] = answer
-        else:
-            fix = answer.hint or "run `clusterctl doctor --local` there"
-            findings.append(Finding("unexamined", "error", f"not examined: {answer.message}", fix, (host,)))
-    for host, users in fleet.gpu_users([host for host, each in surveys.items() if each.gpus]).items():
+    more = [
+        (host, HostFinding("unreachable", "error", why, fix=fix)) for host, why in attached.left_out.items()
+    ]
+    answers = engine.collect_from(fleet, [host.name for host in attached.hosts], _CHECKS, Policy().deadline_s)
+    for host, error in answers.errors.items():
+        fix = error.hint or "run `clusterctl doctor --local` there"
+        more.append((host, HostFinding("unexamined", "error", f"not examined: {error.message}", fix=fix)))
+    for host, users in fleet.gpu_users([each for each in answers.values if fleet.machine(each).gpus]).items():
         message = f"other processes are on its GPUs: {', '.join(users)}"
-        findings.append(Finding("gpus-busy", "warning", message, "wait for them to end", (host,)))
-    return conclude(surveys, findings)
+        more.append((host, HostFinding("gpus-busy", "warning", message, fix="wait for them to end")))
+    return conclude(answers.values, more)
 
 
-def conclude(surveys: Mapping[str, Survey], more: Iterable[Finding] = ()) -> Examination:
-    hosts_of: dict[Finding, tuple[str, ...]] = {}
-    for finding in (*more, *judge(surveys)):
-        alike = replace(finding, hosts=())
-        hosts_of[alike] = hosts_of.get(alike, ()) + finding.hosts
-    merged = [replace(finding, hosts=hosts) for finding, hosts in hosts_of.items()]
-    return Examination(surveys, tuple(sorted(merged, key=lambda finding: finding.severity != "error")))
+def conclude(
+    hosts: Mapping[str, engine.Collected], more: Iterable[tuple[str, HostFinding]] = ()
+) -> Examination:
+    alike: dict[tuple[str, Severity, str, str], list[str]] = defaultdict(list)
+    for health in engine.judge(hosts, Policy(), more):
+        for each in health.findings:
+            alike[each.check, each.severity, engine.describe(each), each.fix].append(health.host)
+        for name in (name for name in _CHECKS if name in health.why_unread):
+            message = f"not examined: {health.why_unread[name]}"
+            alike["unexamined", "error", message, "remove the cause, and run it again"].append(health.host)
+    folded = [FoldedFinding(*finding, tuple(names)) for finding, names in alike.items()]
+    setups = {host: collected.get("setup") for host, collected in hosts.items()}
+    return Examination(
+        {host: setup.versions for host, setup in setups.items() if isinstance(setup, HostSetup)},
+        tuple(sorted(folded, key=lambda finding: finding.severity != "error")),
+    )

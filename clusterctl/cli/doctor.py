@@ -32,8 +32,7 @@ def doctor_command(address: str | None, hosts: str | None, local: bool, strict: 
         raise InputError("--local checks this host alone, so it takes neither --hosts nor --address")
     found = examine_here() if local else _examine_fleet(address, hosts)
     if as_json:
-        versions = {host: survey.versions for host, survey in found.surveys.items()}
-        print_json({"hosts": list(found.surveys), "findings": found.findings, "versions": versions})
+        print_json(found.document())
     else:
         _print(Terminal(), found)
     return int(bool(found.findings if strict else found.count("error")))
@@ -67,4 +66,4 @@ def _print(terminal: Terminal, found: Examination) -> None:
         else "nothing wrong found"
     )
     style = "red" if errors else "yellow" if warnings else "green"
-    terminal.line(f"checked {fold(found.surveys) or 'no host'}: ", (tally, style))
+    terminal.line(f"checked {fold(found.versions) or 'no host'}: ", (tally, style))

@@ -1,4 +1,4 @@
-"""Surveys to findings, a made-up host to its survey, and the command on real hosts."""
+"""Set-ups to findings, a made-up host to its set-up, and the command on real hosts."""
 
 import json
 import sys
@@ -7,13 +7,17 @@ from dataclasses import replace
 import pytest
 
 from clusterctl.checks.doctor import conclude
-from clusterctl.checks.survey import Port, Setting, Survey, survey
+from clusterctl.checks.host import LocalHost
+from clusterctl.checks.ports import RdmaPort
+from clusterctl.checks.setup import HostSetup, as_read_by, collect
 from clusterctl.model.launch import UNLIMITED
+from clusterctl.topology.settings import Setting
 from tests.support import clusterctl, clusterctl_json
 
-UP = Port("mlx5_0", 1, True, "ACTIVE, LinkUp", "400 Gb/sec (4X NDR)")
+UP = RdmaPort("mlx5_0", 1, True, "ACTIVE, LinkUp", "400 Gb/sec (4X NDR)")
 DOWN = replace(UP, active=False, state="DOWN, Polling")
 SPARE = replace(DOWN, device="mlx5_1")
+MIXED = replace(UP, link_layer="InfiniBand"), replace(UP, device="mlx5_1", link_layer="Ethernet")
 VERSIONS = {
     "driver": "550.54.15",
     "libcuda": "550.54.15",
@@ -22,20 +26,20 @@ VERSIONS = {
     "MPI": "Open MPI 4.1.4",
     "kernel": "6.1",
 }
-SOUND = Survey(accelerator="nvidia", gpus=8, ports=(UP,), interfaces=("lo", "eth0"), versions=VERSIONS)
-CONF = "/etc/nccl.conf:3"
+SOUND = HostSetup(accelerator="nvidia", gpus=8, ports=(UP,), interfaces=("lo", "eth0"), versions=VERSIONS)
+CONF = "/etc/nccl.conf", 3
 
 
-def setting(*fields):
-    return {"settings": (Setting(*fields),)}
+def setting(name, value, place=(), missing=False):
+    return {"settings": {name: Setting(value, *place)}, "missing_files": (name,) * missing}
 
 
 def versions(**changes):
     return {"versions": {name: value for name, value in (VERSIONS | changes).items() if value}}
 
 
-def found(*surveys):
-    return conclude({f"g{number}": each for number, each in enumerate(surveys, 1)}).findings
+def found(*setups):
+    return conclude({f"g{number}": {"setup": each} for number, each in enumerate(setups, 1)}).findings
 
 
 @pytest.mark.parametrize(
@@ -56,6 +60,15 @@ def found(*surveys):
             {"ports": (UP, SPARE)} | setting("NCCL_IB_HCA", "=mlx5_0,mlx5_1"),
             ("port-down", "error", "names it"),
         ),
+        ({"ports": (UP, replace(UP, device="mlx5_1", openable=False))}, ("verbs", "warning", "mlx5_1")),
+        (
+            {"ports": (UP, replace(UP, device="mlx5_1", openable=False))} | setting("NCCL_IB_HCA", "mlx5_1"),
+            ("verbs", "error", "cannot be opened"),
+        ),
+        ({"ports": MIXED}, ("link-layer", "warning", "NCCL_IB_HCA")),
+        ({"ports": MIXED} | setting("NCCL_IB_HCA", "mlx5_0"), None),
+        (versions(NCCL=None) | setting("NCCL_ALGO", "Ring\r", CONF), ("nccl-setting", "warning", "2.30.3")),
+        (setting("NCCL_ALGO", '"Ring"', CONF), ("nccl-setting", "error", "quotes")),
         ({"verbs_usable": False}, ("verbs", "error", "uverbs")),
         (versions(libibverbs=None), ("verbs", "error", "rdma-core")),
         (versions(libcuda="550.90.07"), ("driver", "error", "reboot")),
@@ -64,7 +77,7 @@ def found(*surveys):
         ({"numa_balancing": True}, ("numa-balancing", "warning", "sysctl")),
         ({"missing_packages": ("mpi4py",)}, ("packages", "warning", "mpi4py")),
         (setting("NCCL_DEBUG", "WARN"), None),
-        (setting("NCCL_ALGO", "Ring", CONF), ("nccl-conf", "warning", CONF)),
+        (setting("NCCL_ALGO", "Ring", CONF), ("nccl-conf", "warning", "/etc/nccl.conf:3")),
         (setting("NCCL_ALGO", "Ring\r", CONF), ("nccl-setting", "error", "'Ring\\r'")),
         (setting("NCCL_TOPO_FILE", "/gone.xml", CONF, True), ("nccl-setting", "error", "cannot be read")),
         (setting("NCCL_GRAPH_FILE", "/graph.xml", CONF), ("nccl-setting", "warning", "every size")),
@@ -109,6 +122,11 @@ def test_the_odd_host_of_three(change, expected):
     assert all(expected[2] in each.message for each in findings)
 
 
+@pytest.mark.parametrize(("version", "value"), [("2.30.2", "Ring\r"), ("2.30.3", "Ring"), ("3.0.0", "Ring")])
+def test_newer_nccl_drops_the_carriage_return(version, value):
+    assert as_read_by(version, {"NCCL_ALGO": Setting("Ring\r", *CONF)})["NCCL_ALGO"].value == value
+
+
 def test_like_findings_are_one_and_errors_come_first():
     low = replace(SOUND, nofile=(1024, 8192))
     findings = found(low, low, replace(low, shm_free_bytes=None))
@@ -118,7 +136,7 @@ def test_like_findings_are_one_and_errors_come_first():
     ]
 
 
-def test_the_survey_of_a_made_up_host(tmp_path):
+def test_the_setup_of_a_made_up_host(tmp_path):
     files = {
         "sys/class/infiniband/mlx5_0/ports/1/state": "1: DOWN\n",
         "sys/class/infiniband/mlx5_0/ports/1/phys_state": "2: Polling\n",
@@ -139,13 +157,14 @@ def test_the_survey_of_a_made_up_host(tmp_path):
         "LD_LIBRARY_PATH": f"{tmp_path}/lib",
         "NCCL_DEBUG": "INFO",
     }
-    got = survey(env, tmp_path)
+    got = collect(LocalHost(env, 60, tmp_path))
     assert got.ports == (DOWN,)
-    assert got.settings == (
-        Setting("NCCL_ALGO", "Ring\r", f"{tmp_path}/home/.nccl.conf:1"),
-        Setting("NCCL_DEBUG", "INFO"),
-        Setting("NCCL_TOPO_FILE", "/gone", f"{tmp_path}/etc/nccl.conf:5", missing_file=True),
-    )
+    assert got.settings == {
+        "NCCL_ALGO": Setting("Ring\r", f"{tmp_path}/home/.nccl.conf", 1),
+        "NCCL_DEBUG": Setting("INFO"),
+        "NCCL_TOPO_FILE": Setting("/gone", f"{tmp_path}/etc/nccl.conf", 5),
+    }
+    assert got.missing_files == ("NCCL_TOPO_FILE",)
     assert got.unread_lines == (f"{tmp_path}/etc/nccl.conf:4",)
     assert (got.versions["NCCL"], got.versions["MPI"]) == ("2.21.5", "MPICH 4.2.3")
     assert (got.shm_free_bytes, got.verbs_usable, got.missing_packages) == (None, False, ())

@@ -9,7 +9,8 @@ from clusterctl.topology.machine import Machine
 from clusterctl.topology.paths import Paths
 from clusterctl.topology.settings import Setting
 
-STEERING = ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE", "NCCL_IB_HCA", "NCCL_IGNORE_CPU_AFFINITY")
+FILE_SETTINGS = ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")
+STEERING = (*FILE_SETTINGS, "NCCL_IB_HCA", "NCCL_IGNORE_CPU_AFFINITY")
 DEFAULT_TOPOLOGY = "var/run/nvidia-topologyd/virtualTopology.xml"
 
 
@@ -20,13 +21,18 @@ def check_setting(name: str, setting: Setting, host: Machine) -> Iterator[Fault]
         yield from ((rule, setting.line, message) for rule, message in _hca(setting.value, host))
 
 
+def selects(hca_list: str, device: str, ports: tuple[int, ...]) -> bool:
+    """Whether NCCL would use the device, given this value of NCCL_IB_HCA."""
+    return bool(hca.parse(hca_list).select({device: ports}))
+
+
 def _hca(value: str, host: Machine) -> Iterator[tuple[str, str]]:
     devices, selection = hca.verbs_devices(host), hca.parse(value)
     faults = list(hca.faults(value, devices))
     # Excluding a device that this host lacks does no harm.
     yield from (each for each in faults if not (selection.exclude and each[0] == "hca-no-match"))
     active = {nic.name for nic in host.nics if nic.verbs and nic.active}
-    chosen = active.intersection(selection.select(devices))
+    chosen = {name for name in active if selects(value, name, devices.get(name, ()))}
     if active and not chosen and not faults:
         yield "hca-no-match", f"NCCL_IB_HCA={value} leaves no active verbs device"
     if chosen and host.gpus:

@@ -6,17 +6,18 @@ import re
 import resource
 import shutil
 import socket
-import subprocess
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from clusterctl.checks.host import LocalHost, Unreadable
+from clusterctl.checks.ports import RdmaPort, read_ports
 from clusterctl.fleet.agent import facts
-from clusterctl.fleet.agent.environment import user_environ
-from clusterctl.fleet.agent.facts import read_or_empty
 from clusterctl.model import paths
 from clusterctl.model.launch import UNLIMITED
-from clusterctl.topology.settings import ENVIRONMENT, ignored_lines, nccl_settings
+from clusterctl.topology.lint.environment import FILE_SETTINGS
+from clusterctl.topology.settings import Setting, ignored_lines, nccl_settings
+from clusterctl.topology.sysfs import read
 
 LIBRARIES = {
     "NCCL": "libnccl.so.2",
@@ -34,60 +35,37 @@ _PACKAGES = {
     "pydantic": "pydantic",
     "yaml": "pyyaml",
 }
-_PROGRAM_TIMEOUT_S = 15
 
 
 @dataclass(frozen=True, slots=True)
-class Port:
-    device: str
-    number: int
-    active: bool
-    state: str  # such as "DOWN, Polling"
-    rate: str  # such as "200 Gb/sec (4X HDR)"
-
-    @property
-    def name(self) -> str:
-        return f"{self.device}:{self.number}"
-
-
-@dataclass(frozen=True, slots=True)
-class Setting:
-    name: str
-    value: str
-    origin: str = ENVIRONMENT  # or FILE:LINE
-    missing_file: bool = False  # it names a file to read, which is not there
-
-
-@dataclass(frozen=True, slots=True)
-class Survey:
+class HostSetup:
     accelerator: str | None = None
     gpus: int = 0
     memlock: tuple[int, int] = (UNLIMITED, UNLIMITED)  # soft and hard
     nofile: tuple[int, int] = (1 << 20, 1 << 20)
     shm_free_bytes: int | None = 1 << 40  # None: missing, or not writable
     disk_free_bytes: Mapping[str, int] = field(default_factory=dict)  # by the variable that moves the folder
-    ports: tuple[Port, ...] = ()
+    ports: tuple[RdmaPort, ...] = ()
     verbs_usable: bool = True
     interfaces: tuple[str, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
-    settings: tuple[Setting, ...] = ()  # those in force
+    settings: Mapping[str, Setting] = field(default_factory=dict)  # those in force
+    missing_files: tuple[str, ...] = ()  # the settings that name a file which cannot be read
     unread_lines: tuple[str, ...] = ()  # FILE:LINE of each that NCCL will not take as a setting
     numa_balancing: bool = False
     missing_packages: tuple[str, ...] = ()
 
 
-def survey_in_agent() -> Survey:
-    return survey(user_environ())
-
-
-def survey(env: Mapping[str, str], root: Path = Path("/")) -> Survey:
-    """`env` is what ranks start from, and `root` holds sys, proc, dev and etc."""
+def collect(host: LocalHost) -> HostSetup:
     from clusterctl.topology import discover
 
+    env, root = host.env, host.root
     machine = discover(root, env)
+    versions = facts.versions() | _library_versions(host) | _toolkit_versions(env, root) | _mpi(host)
+    settings = as_read_by(versions.get("NCCL", ""), nccl_settings(env, root))
     shm = root / "dev/shm"
     several_nodes = len(list(root.glob("sys/devices/system/node/node[0-9]*"))) > 1
-    return Survey(
+    return HostSetup(
         accelerator=machine.accelerator,
         gpus=len(machine.gpus),
         memlock=_limit(resource.RLIMIT_MEMLOCK),
@@ -97,21 +75,31 @@ def survey(env: Mapping[str, str], root: Path = Path("/")) -> Survey:
             "CLUSTERCTL_HOME": _free_bytes(paths.host_dir()),
             "CLUSTERCTL_RUNTIME_DIR": _free_bytes(paths.runtime_dir()),
         },
-        ports=tuple(_ports(root)),
+        ports=tuple(read_ports(root)),
         verbs_usable=any(os.access(path, os.R_OK | os.W_OK) for path in root.glob("dev/infiniband/uverbs*")),
         interfaces=tuple(name for _, name in socket.if_nameindex()),
-        versions=facts.versions() | _library_versions(env) | _toolkit_versions(env, root) | _mpi(env),
-        settings=tuple(_settings(env, root)),
+        versions=versions,
+        settings=settings,
+        missing_files=tuple(name for name in FILE_SETTINGS if _names_no_file(settings.get(name))),
         unread_lines=tuple(ignored_lines(env, root)),
-        numa_balancing=several_nodes and _word(root / "proc/sys/kernel/numa_balancing") not in ("", "0"),
+        numa_balancing=several_nodes and read(root / "proc/sys/kernel/numa_balancing") not in ("", "0"),
         missing_packages=tuple(
             name for module, name in _PACKAGES.items() if not importlib.util.find_spec(module)
         ),
     )
 
 
-def _word(path: Path) -> str:
-    return read_or_empty(path).strip()
+def as_read_by(nccl_version: str, settings: Mapping[str, Setting]) -> dict[str, Setting]:
+    """From 2.30.3 on, NCCL drops the carriage return that ends a line of nccl.conf."""
+    strips = tuple(map(int, re.findall(r"[0-9]+", nccl_version))) >= (2, 30, 3)
+    return {
+        name: replace(each, value=each.value.removesuffix("\r")) if strips and each.line else each
+        for name, each in sorted(settings.items())
+    }
+
+
+def _names_no_file(setting: Setting | None) -> bool:
+    return setting is not None and not os.access(setting.value, os.R_OK)
 
 
 def _limit(which: int) -> tuple[int, int]:
@@ -123,36 +111,17 @@ def _free_bytes(path: Path) -> int:
     return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
 
 
-def _ports(root: Path) -> Iterator[Port]:
-    for folder in sorted(root.glob("sys/class/infiniband/*/ports/[0-9]*")):
-        state, physical = (_word(folder / name).rpartition(": ")[2] for name in ("state", "phys_state"))
-        both = ", ".join(filter(None, (state, physical)))
-        yield Port(
-            folder.parent.parent.name, int(folder.name), state == "ACTIVE", both, _word(folder / "rate")
-        )
-
-
-def _settings(env: Mapping[str, str], root: Path) -> Iterator[Setting]:
-    for name, each in sorted(nccl_settings(env, root).items()):
-        origin = each.source if each.line is None else f"{each.source}:{each.line}"
-        missing = name in ("NCCL_TOPO_FILE", "NCCL_GRAPH_FILE") and not os.access(each.value, os.R_OK)
-        yield Setting(name, each.value, origin, missing)
-
-
-def _output(argv: list[str], env: Mapping[str, str]) -> str:
+def _output(host: LocalHost, *argv: str) -> str:
     try:
-        done = subprocess.run(
-            argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROGRAM_TIMEOUT_S
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        return host.run(argv).stdout
+    except (OSError, Unreadable):
         return ""
-    return done.stdout.decode(errors="replace")
 
 
-def _library_versions(env: Mapping[str, str]) -> dict[str, str]:
+def _library_versions(host: LocalHost) -> dict[str, str]:
     """Of the file that the loader would take. Its real name carries the version, so none is loaded."""
-    cached = re.findall(r"=> (/\S+)", _output([shutil.which("ldconfig") or "/sbin/ldconfig", "-p"], env))
-    folders = list(filter(None, env.get("LD_LIBRARY_PATH", "").split(":")))
+    cached = re.findall(r"=> (/\S+)", _output(host, shutil.which("ldconfig") or "/sbin/ldconfig", "-p"))
+    folders = list(filter(None, host.env.get("LD_LIBRARY_PATH", "").split(":")))
     found = {}
     for name, soname in LIBRARIES.items():
         candidates = [f"{folder}/{soname}" for folder in folders] + [
@@ -170,17 +139,13 @@ def _toolkit_versions(env: Mapping[str, str], root: Path) -> dict[str, str]:
         ("CANN", ascend / "runtime/version.info", r"(?m)^Version=(\S+)"),
         ("mlx5 driver", root / "sys/module/mlx5_core/version", r"(\S+)"),
     )
-    return {
-        name: match[1]
-        for name, path, pattern in sources
-        if (match := re.search(pattern, read_or_empty(path)))
-    }
+    return {name: match[1] for name, path, pattern in sources if (match := re.search(pattern, read(path)))}
 
 
-def _mpi(env: Mapping[str, str]) -> dict[str, str]:
-    if not (mpirun := shutil.which("mpirun", path=env.get("PATH", os.defpath))):
+def _mpi(host: LocalHost) -> dict[str, str]:
+    if not (mpirun := shutil.which("mpirun", path=host.env.get("PATH", os.defpath))):
         return {}
-    text = _output([mpirun, "--version"], env)
+    text = _output(host, mpirun, "--version")
     version = re.search(r"[0-9]+(?:\.[0-9]+)+\w*", text)
     families = (("Intel", "Intel MPI"), ("HYDRA", "MPICH"), ("Open", "Open MPI"))
     family = next((name for mark, name in families if mark in text), "an unknown MPI")
