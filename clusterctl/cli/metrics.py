@@ -63,18 +63,10 @@ def _print(as_json: bool) -> None:
 
     with Store() as store:
         sheet = gather(store)
-    if not as_json:
+    if as_json:
+        print_json(sheet.document())
+    else:
         sys.stdout.buffer.write(generate_latest(sheet))  # the format is UTF-8, whatever the locale
-        return
-    families = [
-        {
-            "name": family.name,
-            "help": family.documentation,
-            "samples": [{"labels": each.labels, "value": each.value} for each in family.samples],
-        }
-        for family in sheet.collect()
-    ]
-    print_json({"metrics": families})
 
 
 def _send(push: str | None, textfile: Path | None) -> None:
@@ -90,7 +82,7 @@ def _send(push: str | None, textfile: Path | None) -> None:
 
 
 def _serve(address: str) -> None:
-    from clusterctl.export.serve import MetricsServer, parse_listen
+    from clusterctl.export.publish import MetricsServer, parse_listen
 
     terminal = Terminal(stderr=True)
     with MetricsServer(*parse_listen(address), terminal.warn) as server:

@@ -18,15 +18,17 @@ COLUMNS = (
 )
 
 
-def to_csv(run: RunRecord) -> str:
+def to_csv(*runs: RunRecord) -> str:
     """Matrix values follow as `matrix.NAME` columns. Bandwidths are GB/s."""
-    matrix_columns = dict.fromkeys(f"matrix.{name}" for step in run.steps for name in step.matrix)
+    matrix_columns = dict.fromkeys(
+        f"matrix.{name}" for run in runs for step in run.steps for name in step.matrix
+    )
     columns = (*COLUMNS, *matrix_columns)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, columns))
-    for step in run.steps:
-        writer.writerows([_cell(line.get(name)) for name in columns] for line in _lines(run, step))
+    lines = (line for run in runs for step in run.steps for line in _lines(run, step))
+    writer.writerows([_cell(line.get(name)) for name in columns] for line in lines)
     return text.getvalue()
 
 
@@ -45,12 +47,10 @@ def _lines(run: RunRecord, step: StepRecord) -> Iterator[dict[str, Any]]:
     result = step.result
     if result is not None:
         line |= {name: getattr(result, name) for name in ("tool", "device", "collective", "ranks", "verdict")}
-        line["error"] = step.error or "; ".join(result.reasons)
+        line["error"] = step.error or "; ".join(result.reasons) or result.withheld
     if result is None or not result.rows:
         yield line
         return
-    # A chart made from a column never looks at the verdict beside it.
-    trusted = result.verdict != "invalid" and step.status != "running"
     for row in result.rows:
         figures = {
             "time_us": row.time_us,
@@ -60,7 +60,8 @@ def _lines(run: RunRecord, step: StepRecord) -> Iterator[dict[str, Any]]:
             "busbw_max": max(row.busbw_samples, default=None),
         }
         facts = {"size_bytes": row.size_bytes, "dtype": row.dtype, "op": row.op, "wrong": row.wrong}
-        yield line | facts | (figures if trusted else {})
+        # A chart made from a column never looks at the verdict beside it.
+        yield line | facts | ({} if result.withheld else figures)
 
 
 def _cell(value: Any) -> Any:

@@ -12,10 +12,30 @@ from clusterctl.model.text import printable
 from clusterctl.model.units import format_size
 
 
-def to_junit(run: RunRecord) -> str:
-    """A run that is not ok always holds a failure or an error, even when none of its steps failed."""
-    duration_s = run.ended_at - run.started_at if run.ended_at else 0.0
+def to_junit(*runs: RunRecord) -> str:
+    """A test suite for each run."""
     root = Element("testsuites", name="clusterctl")
+    for run in runs:
+        _add_suite(root, run)
+    _count(root, sum(map(_duration_s, runs)))
+    ElementTree.indent(root)
+    # Character references keep the file right in whatever encoding it is later saved.
+    body = ElementTree.tostring(root, encoding="us-ascii").decode()
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
+
+
+def _duration_s(run: RunRecord) -> float:
+    return run.ended_at - run.started_at if run.ended_at else 0.0
+
+
+def _count(element: Element, duration_s: float) -> None:
+    tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    element.attrib |= {name: str(len(element.findall(f".//{tag}"))) for name, tag in tags.items()}
+    element.set("time", f"{duration_s:.3f}")
+
+
+def _add_suite(root: Element, run: RunRecord) -> None:
+    """A run that is not ok always holds a failure or an error, even when none of its steps failed."""
     suite = _add(root, "testsuite", name=run.name, timestamp=utc(run.started_at).removesuffix("Z"))
     properties = _add(suite, "properties")
     for name, value in (("run", run.id), ("status", run.status), ("clusterctl", run.version)):
@@ -28,14 +48,7 @@ def to_junit(run: RunRecord) -> str:
     if run.status != "ok" and (run.status != "failed" or suite.find("testcase/failure") is None):
         case = _add(suite, "testcase", classname=run.name, name="(the run)", time="0")
         _add(case, "error", run.error, type=run.status, message=_first_line(run.error or run.status))
-    totals = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
-    for element in (root, suite):
-        element.attrib |= {name: str(len(suite.findall(f"testcase{tag}"))) for name, tag in totals.items()}
-        element.set("time", f"{duration_s:.3f}")
-    ElementTree.indent(root)
-    # Character references keep the file right in whatever encoding it is later saved.
-    body = ElementTree.tostring(root, encoding="us-ascii").decode()
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
+    _count(suite, _duration_s(run))
 
 
 def _add_case(suite: Element, run: RunRecord, step: StepRecord) -> None:
@@ -60,10 +73,12 @@ def _summary(step: StepRecord) -> list[str]:
     lines = [f"hosts: {fold(step.hosts)}"] if step.hosts else []
     if result := step.result:
         lines.append(f"{result.collective} by {result.tool} on {result.device}: {result.verdict}")
-        if result.verdict != "invalid" and step.status != "running" and (peak := result.peak):
+        if result.withheld:
+            lines.append(f"no figure: {result.withheld}")
+        elif peak := result.peak:
             lines.append(f"peak bus bandwidth: {peak.busbw:g} GB/s at {format_size(peak.size_bytes)}")
         lines += [*result.reasons, *result.notes]
-    lines += [f"{'met' if check.passed else 'missed'}: {check.message}" for check in step.checks]
+    lines += [f"{'PASS' if check.passed else 'FAIL'} {check.message}" for check in step.checks]
     return lines + [f"warning: {warning}" for warning in step.warnings]
 
 

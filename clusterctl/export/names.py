@@ -1,4 +1,4 @@
-"""How steps, matrix values and times are written in files that leave clusterctl."""
+"""How steps, pairs, figures and times are written in files that leave clusterctl."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from clusterctl.model.records import StepRecord, Suspect
+from clusterctl.model.records import Diagnosis, PairRecord, StepRecord, Suspect
 
 
 def value_text(value: Any) -> str:
@@ -50,3 +50,12 @@ def size_text(size_bytes: int) -> str:
     """Rounded for reading; `format_size` is the exact form."""
     shift = min(max(size_bytes.bit_length() - 1, 0) // 10, 4)
     return f"{size_bytes / (1 << 10 * shift):.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[shift]}"
+
+
+def slowest_by_round(diagnosis: Diagnosis) -> dict[tuple[str, ...], list[PairRecord]]:
+    """For each pair, its worst run of each round, in order. A folder of logs is a single round, which may
+    hold several collectives or GPUs of one pair, and a good one must not hide a slow or failed one."""
+    rounds: dict[tuple[str, ...], dict[int, PairRecord]] = {}
+    for each in sorted(diagnosis.pairs, key=lambda each: (each.round, each.busbw is not None, each.busbw)):
+        rounds.setdefault(tuple(sorted(each.hosts)), {}).setdefault(each.round, each)
+    return {pair: list(worst.values()) for pair, worst in rounds.items()}

@@ -6,6 +6,7 @@ from itertools import cycle
 
 from clusterctl.model.binding import Binding, BindPolicy, HostBinding, Pin
 from clusterctl.model.errors import InputError, suggest
+from clusterctl.model.hosts import natural_order
 from clusterctl.model.units import plural
 from clusterctl.topology import hca
 from clusterctl.topology.accelerators import VISIBLE_VARIABLES
@@ -13,7 +14,6 @@ from clusterctl.topology.element import normal_busid
 from clusterctl.topology.machine import MAX_RANKS, Gpu, Machine, Nic
 from clusterctl.topology.paths import Paths
 from clusterctl.topology.placement import LocalRank, Placer
-from clusterctl.topology.sysfs import natural
 
 _AUTOMATIC = BindPolicy()
 
@@ -99,8 +99,10 @@ def _visible(
     order = list(dict.fromkeys(own))
     rest = [name for name in usable.values() if name not in order]  # a rank may drive more than its own
     if machine.accelerator == "ascend":  # CANN refuses a list that does not ascend
-        order.sort(key=natural)
-        rest = sorted((name for name in rest if natural(name) > natural(order[-1])), key=natural)
+        order.sort(key=natural_order)
+        rest = sorted(
+            (name for name in rest if natural_order(name) > natural_order(order[-1])), key=natural_order
+        )
     if not policy.hide_gpus and any(order[local % len(order)] != name for local, name in enumerate(own)):
         warnings.append("with these rules a rank cannot select its GPU by local rank; set hide_gpus")
     variable = VISIBLE_VARIABLES[machine.accelerator]
@@ -180,7 +182,7 @@ def _hca_list(machine: Machine, nics: list[list[Nic]], warnings: list[str]) -> s
             f"NCCL_IB_HCA is left unset: it holds {hca.MAX_ENTRIES} names, and {len(names)} are local"
         )
         return None
-    return "=" + ",".join(sorted(names, key=natural))
+    return "=" + ",".join(sorted(names, key=natural_order))
 
 
 def _pinned_nics(

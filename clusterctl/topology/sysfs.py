@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from clusterctl.model.hosts import natural_order
 from clusterctl.model.units import parse_cpulist
 from clusterctl.topology.element import BUSID, Element
 from clusterctl.topology.machine import NumaNode, Port, TrainedLink
@@ -25,13 +26,9 @@ def read(path: Path) -> str:
 def listing(folder: Path) -> list[Path]:
     """A folder's entries, with mlx5_2 before mlx5_10."""
     try:
-        return sorted(folder.iterdir(), key=lambda path: natural(path.name))
+        return sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
     except OSError:
         return []
-
-
-def natural(name: str) -> str:
-    return re.sub(r"[0-9]+", lambda match: match[0].zfill(12), name)
 
 
 def leading_number(text: str) -> float:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clusterctl.bench.repeat import merge
 from clusterctl.export.csv import to_csv
 from clusterctl.export.junit import to_junit
 from clusterctl.model.result import Check
@@ -33,7 +34,14 @@ def test_csv_has_a_line_for_each_size_and_for_each_plain_step():
     ]
 
 
-@pytest.mark.parametrize("fields", [{"result": result(verdict="invalid")}, {"status": "running"}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"result": result(verdict="invalid")},
+        {"status": "running", "result": merge([result()], 3)},
+        {"result": result(ranks=1)},
+    ],
+)
 def test_csv_leaves_out_figures_that_cannot_be_trusted(fields):
     found = lines(step(**fields))
     assert [line["size_bytes"] for line in found] == ["1024", "1048576", "16777216"]
@@ -96,3 +104,12 @@ def test_any_text_gives_files_that_parse(text):
     assert len(ElementTree.fromstring(to_junit(record).encode()).findall("*/testcase/failure")) == 1
     table = list(csv.reader(io.StringIO(to_csv(record).encode().decode())))
     assert [len(line) for line in table] == [len(table[0])] * 4
+
+
+def test_every_round_is_kept_so_a_failed_one_is_not_hidden():
+    rounds = run(step(status="failed", error="boom"), status="failed"), run(step())
+    root = ElementTree.fromstring(to_junit(*rounds))
+    assert [each.get("failures") for each in (root, *root)] == ["1", "1", "0"]
+    assert {line["run"] for line in csv.DictReader(to_csv(*rounds).splitlines())} == {
+        each.id for each in rounds
+    }

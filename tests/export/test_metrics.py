@@ -14,7 +14,7 @@ from clusterctl import topology
 from clusterctl.export.metrics import Sheet, gather
 from clusterctl.export.metrics.families import FAMILIES
 from clusterctl.export.metrics.labels import MAX_LABEL_CHARS, MAX_MATRIX_CELLS, current_cells, matrix_label
-from clusterctl.export.metrics.runs import add_steps
+from clusterctl.export.metrics.results import add_steps
 from clusterctl.model.records import BuildRecord, Deployment, Diagnosis, HostRecord, PairRecord, Suspect
 from clusterctl.model.result import Check, Row
 from clusterctl.store import Baseline, Latest, Store
@@ -339,3 +339,11 @@ def test_the_command_prints_utf8_in_any_locale_and_json(home):
 def test_the_manual_lists_every_metric():
     manual = (ROOT / "docs/monitoring.md").read_text()
     assert [name for name in FAMILIES if f"`{name}`" not in manual] == []
+
+
+def test_one_rank_has_no_bandwidth_and_says_why():
+    stored(step(result=result(ranks=1)))
+    with Store() as store:
+        names = {family.name for family in gather(store).collect()}
+    assert "clusterctl_collective_one_rank" in names
+    assert not [name for name in names if "bandwidth" in name or "latency" in name]

@@ -13,8 +13,7 @@ from urllib.error import HTTPError
 import pytest
 
 from clusterctl.export import publish as publishing
-from clusterctl.export.publish import parse_gateway, publish
-from clusterctl.export.serve import parse_listen
+from clusterctl.export.publish import parse_gateway, parse_listen, publish
 from clusterctl.model.errors import InputError
 from clusterctl.model.paths import short_hostname
 from clusterctl.store import Store
@@ -190,3 +189,12 @@ def test_the_server_follows_the_store_and_says_when_it_cannot(home):
         (home / "runs.db").write_bytes(b"not a database" * 100)
         with pytest.raises(HTTPError, match="503"):
             fetch(url)
+
+
+def test_a_textfile_can_be_read_by_node_exporter_whatever_the_umask(tmp_path):
+    before = os.umask(0o077)
+    try:
+        assert published(textfile=tmp_path / "a.prom") == []
+    finally:
+        os.umask(before)
+    assert (tmp_path / "a.prom").stat().st_mode & 0o777 == 0o644

@@ -6,9 +6,19 @@ from html.parser import HTMLParser
 
 import pytest
 
+from clusterctl.bench.repeat import merge
 from clusterctl.export.report import to_html
-from clusterctl.export.report.chart import BOTTOM, LEFT, RIGHT, TOP, Curve, bandwidth_chart, latency_chart
-from clusterctl.export.report.heat import heat_map
+from clusterctl.export.report.benchmarks import benchmarks
+from clusterctl.export.report.chart import (
+    BOTTOM,
+    LEFT,
+    RIGHT,
+    TOP,
+    Curve,
+    bandwidth_chart,
+    heat_map,
+    latency_chart,
+)
 from clusterctl.model.records import (
     BuildRecord,
     Deployment,
@@ -94,16 +104,35 @@ def test_users_text_adds_no_tag_or_attribute():
     assert not re.search("[\x00\x1b\udc80]", to_html(*everything(MARKUP)))
 
 
-@pytest.mark.parametrize("status", ["failed", "running"])
-def test_a_figure_that_cannot_be_trusted_is_nowhere_on_the_page(status):
-    figures = result((777.0, 778.0, 779.0))
-    assert "779" in to_html(run(step(result=figures), id="a"))
-    doubtful = step(
-        status=status, result=replace(figures, verdict="invalid" if status == "failed" else "valid")
-    )
+FIGURES = result((777.0, 778.0, 779.0))
+
+
+@pytest.mark.parametrize(
+    ("doubtful", "words"),
+    [
+        (step(status="failed", result=replace(FIGURES, verdict="invalid")), "its figures are left out"),
+        (step(status="running", result=merge([FIGURES], 3)), "is still running"),
+        (step(result=replace(FIGURES, ranks=1)), "one rank measures no communication"),
+    ],
+)
+def test_a_figure_that_cannot_be_trusted_is_nowhere_on_the_page(doubtful, words):
+    assert "779" in to_html(run(step(result=FIGURES), id="a"))
     page = to_html(run(doubtful, id="a"), [Baseline("default", "sweep", "earlier", 0, 1.0, step())])
     assert not re.search(r"\b77[789]\b|<polyline", page)
-    assert "its figures are left out" in page
+    assert words in page
+
+
+def test_the_repeats_of_a_tuned_setting_are_one_curve():
+    trials = [
+        step(matrix={"proto": name}, result=result((1.0, 2.0, top)))
+        for name in ("LL", "Simple")
+        for top in (7.0, 8.0, 30.0)
+    ]
+    (shown,) = benchmarks(run(*trials, kind="tune"), ())
+    assert [(each.label, each.rows[-1].busbw) for each in shown.panels[0].curves] == [
+        ("proto=LL", 8.0),
+        ("proto=Simple", 8.0),
+    ]
 
 
 def test_ranks_are_drawn_on_their_hosts_topology():

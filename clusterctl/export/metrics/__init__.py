@@ -6,8 +6,7 @@ from clusterctl import __version__
 from clusterctl.export.metrics.families import Sheet
 from clusterctl.export.metrics.fleet import add_diagnosis, add_hosts, add_topologies
 from clusterctl.export.metrics.labels import current_cells
-from clusterctl.export.metrics.results import add_results
-from clusterctl.export.metrics.runs import add_rollouts, add_runs, add_steps
+from clusterctl.export.metrics.results import add_results, add_rollouts, add_runs, add_steps
 from clusterctl.model.records import RunRecord, StepRecord
 from clusterctl.store import Latest, Store
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
@@ -44,6 +45,9 @@ FAMILIES = {
     ),
     "collective_verdict": Family((*RESULT, "verdict"), "1 for the result's verdict, and 0 for the others."),
     "collective_ranks": Family(RESULT, "How many ranks the tool reported."),
+    "collective_one_rank": Family(
+        RESULT, "1 if there is no figure because one rank measures no communication."
+    ),
     "collective_timestamp_seconds": Family(RESULT, "When the measurement ended, whatever its verdict."),
     "collective_host_info": Family((*CELL, "host"), "1 for each host that took part in a measurement."),
     "step_status": Family((*CELL, "verb", "status"), "1 for how the step ended, and 0 for the other ways."),
@@ -107,6 +111,17 @@ class Sheet:
         """One series for each state, in the family's last label, so that none vanishes on a change."""
         for state in (*states, chosen):
             self.set(name, {**labels, FAMILIES[name].labels[-1]: state}, state == chosen)
+
+    def document(self) -> dict[str, Any]:
+        families = [
+            {
+                "name": family.name,
+                "help": family.documentation,
+                "samples": [{"labels": each.labels, "value": each.value} for each in family.samples],
+            }
+            for family in self.collect()
+        ]
+        return {"metrics": families}
 
     def collect(self) -> Iterator[Metric]:
         for name, series in self._series.items():

@@ -7,7 +7,7 @@ from functools import lru_cache
 from clusterctl.export.metrics.families import BYTES_PER_GB, Sheet
 from clusterctl.export.metrics.labels import hosts_label
 from clusterctl.export.metrics.results import measured_with
-from clusterctl.export.pairs import slowest_by_round
+from clusterctl.export.names import slowest_by_round
 from clusterctl.model.errors import InputError
 from clusterctl.model.records import Diagnosis, HostRecord, RunRecord
 from clusterctl.store import HostTopology, Latest
@@ -57,7 +57,7 @@ def add_diagnosis(sheet: Sheet, run: RunRecord, diagnosis: Diagnosis, at: float)
         for each in suspects:
             named = {"kind": each.kind, "hosts": hosts_label(each.hosts), "part": each.device or ""}
             sheet.set("diagnosis_suspect_slowdown_ratio", {**judged, **named}, each.slowdown)
-    results = (step.result for step in run.steps if step.result and step.result.verdict != "invalid")
+    results = (step.result for step in run.steps if step.result and not step.result.withheld)
     labels |= next(map(measured_with, results), dict.fromkeys(("collective", "tool", "device"), "unknown"))
     unexplained = set(map(frozenset, diagnosis.unexplained))
     for (host, peer), rounds in slowest_by_round(diagnosis).items():

@@ -1,9 +1,10 @@
 """A run's benchmarks, arranged for the page: the cells of one step share charts and a table."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from clusterctl.export.comparison import StepComparison, baseline_for, compare_steps, is_trusted
+from clusterctl.bench.repeat import merge
+from clusterctl.export.comparison import StepComparison, baseline_for, compare_steps
 from clusterctl.export.names import matrix_text, step_path
 from clusterctl.export.report.chart import Chart, Curve, bandwidth_chart, latency_chart
 from clusterctl.model.hosts import fold
@@ -16,7 +17,7 @@ _BASELINES_DRAWN_UP_TO = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Cell:
+class ShownCell:
     label: str
     step: StepRecord
     result: Result
@@ -25,7 +26,7 @@ class Cell:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class TableEntry:
     row: Row
     share: float | None  # of the speed of the fastest comparable curve at this size
 
@@ -35,20 +36,20 @@ class Panel:
     curves: list[Curve]
     baselines: list[Curve]
     charts: list[Chart]
-    table: list[tuple[int, list[Entry | None]]]  # by size, an entry for each curve
+    table: list[tuple[int, list[TableEntry | None]]]  # by size, an entry for each curve
 
 
 @dataclass(frozen=True, slots=True)
-class Benchmark:
+class ShownBenchmark:
     title: str
-    cells: list[Cell]
+    cells: list[ShownCell]
     panels: list[Panel]
 
 
 @dataclass(frozen=True, slots=True)
 class _Series:
     label: str
-    cell: Cell
+    cell: ShownCell
     rows: tuple[Row, ...]
 
     @property
@@ -57,7 +58,7 @@ class _Series:
         return self.cell.result.collective, self.cell.result.device, self.cell.result.ranks
 
 
-def benchmarks(run: RunRecord, baselines: Sequence[Baseline]) -> list[Benchmark]:
+def benchmarks(run: RunRecord, baselines: Sequence[Baseline]) -> list[ShownBenchmark]:
     by_name: dict[str, list[StepRecord]] = {}
     for step in run.steps:
         if step.result is not None:
@@ -65,26 +66,35 @@ def benchmarks(run: RunRecord, baselines: Sequence[Baseline]) -> list[Benchmark]
     found = []
     for title, steps in by_name.items():
         cells = list(_cells(run, steps, baselines))
-        series = [each for cell in cells if is_trusted(cell.step) for each in _series(cell)]
+        series = [each for cell in cells for each in _series(cell)]
         starts = range(0, len(series), CURVES_A_CHART)
         panels = [_panel(series[start : start + CURVES_A_CHART], series) for start in starts]
-        found.append(Benchmark(title, cells, panels))
+        found.append(ShownBenchmark(title, cells, panels))
     return found
 
 
-def _cells(run: RunRecord, steps: Sequence[StepRecord], baselines: Sequence[Baseline]) -> Iterator[Cell]:
+def _cells(run: RunRecord, steps: Sequence[StepRecord], baselines: Sequence[Baseline]) -> Iterator[ShownCell]:
     moved = len({step.hosts for step in steps}) > 1
-    for step in steps:
+    for step in _merge_repeats(steps) if run.kind == "tune" else steps:
         assert step.result is not None
         label = " on ".join(filter(None, (matrix_text(step.matrix), fold(step.hosts) if moved else "")))
         baseline, versus = baseline_for(step, baselines), None
         if baseline and baseline.run_id != run.id:
             versus = compare_steps(baseline.run_id, baseline.step, run.id, step)
-        yield Cell(label or step.name, step, step.result, baseline, versus)
+        yield ShownCell(label or step.name, step, step.result, baseline, versus)
 
 
-def _series(cell: Cell) -> Iterator[_Series]:
-    kinds = dict.fromkeys((row.dtype, row.op) for row in cell.result.rows)
+def _merge_repeats(steps: Sequence[StepRecord]) -> Iterator[StepRecord]:
+    """A search runs each setting several times. Its runs make one curve, with their spread."""
+    repeats: dict[str, list[StepRecord]] = {}
+    for step in steps:
+        repeats.setdefault(matrix_text(step.matrix), []).append(step)
+    for same in repeats.values():
+        yield replace(same[-1], result=merge([each.result for each in same if each.result], len(same)))
+
+
+def _series(cell: ShownCell) -> Iterator[_Series]:
+    kinds = dict.fromkeys((row.dtype, row.op) for row in cell.result.figures)
     for kind in kinds:
         label = " ".join(filter(None, (cell.label, *kind))) if len(kinds) > 1 else cell.label
         yield _Series(label, cell, tuple(row for row in cell.result.rows if (row.dtype, row.op) == kind))
@@ -112,7 +122,7 @@ def _baseline_rows(series: _Series) -> tuple[Row, ...]:
     return tuple(each.before for each in changes if each.before and (each.dtype, each.op) == kind)
 
 
-def _entries(series: _Series, everything: Sequence[_Series]) -> dict[int, Entry]:
+def _entries(series: _Series, everything: Sequence[_Series]) -> dict[int, TableEntry]:
     # By time, since some tools print the bandwidth of small sizes as 0.00.
     times: dict[int, list[float]] = {}
     for rival in everything:
@@ -120,7 +130,7 @@ def _entries(series: _Series, everything: Sequence[_Series]) -> dict[int, Entry]
             if row.time_us > 0:
                 times.setdefault(row.size_bytes, []).append(row.time_us)
     return {
-        row.size_bytes: Entry(
+        row.size_bytes: TableEntry(
             row,
             min(times[row.size_bytes]) / row.time_us
             if row.time_us > 0 and times[row.size_bytes][1:]
