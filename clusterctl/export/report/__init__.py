@@ -12,6 +12,7 @@ from clusterctl import topology
 from clusterctl.export import names
 from clusterctl.export.comparison import host_facts, judgement, run_differences
 from clusterctl.export.names import step_path
+from clusterctl.export.report import chart
 from clusterctl.export.report.benchmarks import benchmarks
 from clusterctl.model.binding import Binding
 from clusterctl.model.errors import ClusterctlError
