@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from clusterctl.cli.main import cli
-from clusterctl.plan.schema import typed_schema
+from clusterctl.plan.verbs import typed_schema
 
 NOTICE = "<!-- Written by `make docs`. Change the code, not this file. -->"
 _TYPE_WORDS = {"string": "text", "integer": "whole number", "boolean": "true or false", "object": "mapping"}

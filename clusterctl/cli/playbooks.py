@@ -61,7 +61,7 @@ def schema_command() -> None:
     Example:
       clusterctl schema > playbook.schema.json
     """
-    from clusterctl.plan.schema import json_schema
+    from clusterctl.plan.verbs import json_schema
 
     print_json(json_schema())
 

@@ -1,14 +1,17 @@
-"""From a host selection to the hosts of a connected fleet."""
+"""From a host selection to the hosts of a cluster."""
 
-import socket
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from __future__ import annotations
 
-from clusterctl.fleet.fleet import Attached, Fleet
-from clusterctl.model.errors import UnreachableError
-from clusterctl.model.hosts import natural_order
-from clusterctl.model.paths import short_hostname
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from clusterctl.model.errors import InputError, UnreachableError, suggest
+from clusterctl.model.hosts import HostNames, fold, natural_order
 from clusterctl.playbook.hosts import HostSelector, parse_hosts
+
+if TYPE_CHECKING:
+    from clusterctl.fleet.fleet import Attached, Fleet
 
 
 class Listed(Protocol):
@@ -23,12 +26,30 @@ def choose_hosts(
     fleet: Fleet, selector: str | Sequence[str] | None, skip_unreachable: bool = False
 ) -> Attached:
     chosen = parse_hosts(selector) if selector else HostSelector()
-    return fleet.attach(match(chosen, fleet.members), skip_unreachable=skip_unreachable)
+    attached = fleet.attach(match(chosen, fleet.members), skip_unreachable=skip_unreachable)
+    if not attached.hosts:
+        raise UnreachableError("; ".join(left_out_lines(attached.left_out)), hint="see `clusterctl nodes`")
+    return attached
 
 
-def match(selector: HostSelector, members: Mapping[str, Listed]) -> list[str]:
-    """The selected names, as the cluster spells them. An unknown one stays in, for `attach` to report."""
-    names = [member_name(name, members) for name in selector.names] or sorted(members, key=natural_order)
+def left_out_lines(reasons: Mapping[str, str]) -> list[str]:
+    """Such as "left out n[2-3]: its Ray node is dead", one for each reason."""
+    alike: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        alike.setdefault(reason, []).append(name)
+    return [f"left out {fold(names)}: {reason}" for reason, names in alike.items()]
+
+
+def host_names(members: Mapping[str, Listed]) -> HostNames:
+    return HostNames({name: member.ip for name, member in members.items()})
+
+
+def match(selector: HostSelector, members: Mapping[str, Listed], *, drained: bool = False) -> list[str]:
+    """The selected names, as the cluster spells them. An unknown one stays in, for `attach` to report.
+
+    A drained host is selected only by its name, or with `drained`.
+    """
+    names = _spelt(selector.names, host_names(members)) or sorted(members, key=natural_order)
     wanted = selector.labels.items()
     names = [name for name in names if name not in members or wanted <= members[name].labels.items()]
     if not names:
@@ -37,28 +58,65 @@ def match(selector: HostSelector, members: Mapping[str, Listed]) -> list[str]:
             f"no host has {labels}" if labels else "the cluster has no member hosts",
             hint="`clusterctl nodes` lists the hosts and their labels",
         )
-    return list(dict.fromkeys(names))
+    for text, exclusion in selector.without.items():
+        out = _excluded(text, exclusion, names, members)
+        if not (names := [name for name in names if name not in out]):
+            raise InputError(f"no host is left after '{text[:80]}'")
+    if drained or selector.names:
+        return names
+    if not (in_service := [name for name in names if not getattr(members[name], "drained", None)]):
+        raise UnreachableError(
+            f"every selected host is drained: {fold(names)}",
+            hint="name them with --hosts to use them anyway, or run `clusterctl nodes resume`",
+        )
+    return in_service
 
 
-def member_name(name: str, members: Mapping[str, Listed]) -> str:
-    """Hostfiles also hold addresses, full domain names and localhost."""
-    if name in members:
-        return name
-    if name in ("localhost", "127.0.0.1") and short_hostname() in members:
-        return short_hostname()
-    if _is_address(name):
-        return next((known for known, member in members.items() if member.ip == name), name)
-    short = short_name(name).lower()
-    return next((known for known in members if known.lower() == short), name)
+def drained_hosts(selector: HostSelector, members: Mapping[str, Listed]) -> dict[str, str]:
+    """Those that `match` leaves out because they are drained, each with a reason for `left_out_lines`."""
+    reasons = {name: why for name, member in members.items() if (why := getattr(member, "drained", None))}
+    selected = match(selector, members, drained=True) if reasons and not selector.names else ()
+    return {name: f"drained ({reasons[name]})" for name in selected if name in reasons}
 
 
-def short_name(name: str) -> str:
-    return name.partition(".")[0] if "." in name and not _is_address(name) else name
+def _spelt(names: Sequence[str], known: HostNames) -> list[str]:
+    spelt: dict[str, None] = {}
+    full_names: dict[str, str] = {}
+    for name in names:
+        found = known.find(name) or name
+        spelt[found] = None
+        if re.search(r"\.[A-Za-z]", name) and not name.startswith("localhost."):
+            other = full_names.setdefault(found, name)
+            if other != name and not HostNames([other]).find(name):
+                raise InputError(
+                    f"{other} and {name} are two hosts, and the cluster has one named {found}",
+                    hint="give their addresses",
+                )
+    return list(spelt)
 
 
-def _is_address(name: str) -> bool:
-    try:
-        socket.inet_pton(socket.AF_INET, name)
-    except OSError:
-        return False
-    return True
+def _excluded(
+    text: str, exclusion: HostSelector, selected: Sequence[str], members: Mapping[str, Listed]
+) -> Collection[str]:
+    """An exclusion that means no host is refused: it may be a misspelling of one that must not be touched."""
+    if exclusion.labels:
+        out = {name for name, member in members.items() if exclusion.labels.items() <= member.labels.items()}
+        if not out:
+            raise InputError(
+                f"'{text[:80]}' leaves out no host: none has that label",
+                hint="`clusterctl nodes` lists the hosts and their labels",
+            )
+        return out
+    known = HostNames(dict.fromkeys(selected, "") | {name: member.ip for name, member in members.items()})
+    found = {name: known.find(name) for name in exclusion.names}
+    out = set(filter(None, found.values()))
+    unpadded = {_unpadded(name) for name in selected if name not in out}
+    # A range may reach past the hosts that there are, but gpu[09-10] must not miss gpu9.
+    for name in (name for name, host in found.items() if host is None):
+        if not out or "[" not in text or _unpadded(name) in unpadded:
+            raise InputError(f"cannot leave out {name}: no host has that name", hint=suggest(name, selected))
+    return out
+
+
+def _unpadded(name: str) -> str:
+    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", name.lower())

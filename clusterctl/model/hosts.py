@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clusterctl.model.paths import short_hostname
+
 Accelerator = Literal["nvidia", "amd", "hygon", "ascend"]
 
 
@@ -27,6 +29,40 @@ class Host:
 
     def run_dir(self, run_id: str) -> str:
         return f"{self.state_dir}/runs/{run_id}"
+
+
+class HostNames:
+    """The one way to tell which known host a name means. Give it names, or names with their addresses.
+
+    Letter case does not count, an address or localhost stands for its host, and a domain may be on one side
+    alone. Names in two different domains are two hosts.
+    """
+
+    def __init__(self, known: Iterable[str] | Mapping[str, str]) -> None:
+        addresses = known if isinstance(known, Mapping) else dict.fromkeys(known, "")
+        self._exact = {ip: name for name, ip in reversed(list(addresses.items())) if ip}
+        self._exact |= {name: name for name in addresses}
+        self._by_short: dict[str, list[str]] = {}
+        for name in addresses:
+            self._by_short.setdefault(short_name(name).lower(), []).append(name)
+
+    def find(self, name: str) -> str | None:
+        """None if the name means no known host, or could mean several."""
+        if name in self._exact:
+            return self._exact[name]
+        full = name.lower().removesuffix(".")
+        if full in ("localhost", "localhost.localdomain", "127.0.0.1"):
+            full = short_hostname().lower()
+        alike = self._by_short.get(short_name(full), [])
+        found = [each for each in alike if each.lower() == full] or [
+            each for each in alike if "." not in each or "." not in full
+        ]
+        return found[0] if len(found) == 1 else None
+
+
+def short_name(name: str) -> str:
+    """Without its domain. An address stays whole."""
+    return name if re.fullmatch(r"[0-9.]+", name) else name.partition(".")[0]
 
 
 def fold(names: Iterable[str]) -> str:

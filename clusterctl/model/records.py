@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from clusterctl.model.explanation import Explanation
+from clusterctl.model.health import HostHealth, HostInventory, HostSignoff
 from clusterctl.model.result import Check, Result
 
-RunKind = Literal["apply", "import", "diagnose", "tune"]
-RunStatus = Literal["running", "ok", "failed", "interrupted"]
+RunKind = Literal["apply", "import", "diagnose", "tune", "health"]
+RunStatus = Literal["running", "ok", "failed", "interrupted", "lost"]  # lost: its controller died
 StepStatus = Literal["running", "ok", "unchanged", "failed", "skipped"]
+# Why a step failed, where that is not its work's own doing. A busy step measured nothing.
+ErrorKind = Literal["busy", "timeout", "stall", "interrupted"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +59,74 @@ class Deployment:
     release: str | None  # what `current` names now
     wanted: str
     sent_bytes: int = 0
+    version: str | None = None  # the name of the live release
+
+
+@dataclass(frozen=True, slots=True)
+class HostOutcome:
+    """How a step ended on one host."""
+
+    host: str
+    status: Literal["ok", "failed", "stopped"]  # stopped: the job ended for a reason that is not this host's
+    error: str | None = None  # one line
+    outputs: Mapping[str, str] = field(default_factory=dict)  # from $CLUSTERCTL_OUTPUT
+    figures: Mapping[str, float] = field(default_factory=dict)  # its numbers; with `repeat_for`, the medians
+    minimum: Mapping[str, float] = field(default_factory=dict)  # this and the rest: with `repeat_for` only
+    runs: int = 0
+    failures: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Replacement:
+    """A spare that took a host's place."""
+
+    attempt: int  # the first that ran on the spare
+    host: str
+    spare: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Suspect:
+    kind: Literal["host", "gpu", "nic", "link", "switch"]
+    hosts: tuple[str, ...]
+    device: str | None  # a bus id, or a NIC's or a switch's name
+    slowdown: float  # the fraction of bandwidth lost
+    confirmed: bool
+    evidence: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class PairRecord:
+    hosts: tuple[str, str]
+    round: int
+    busbw: float | None  # None: it failed
+
+
+@dataclass(frozen=True, slots=True)
+class CablingFault:
+    rule: str
+    severity: Literal["error", "warning"]
+    parts: tuple[str, ...]
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    rounds: int
+    suspects: tuple[Suspect, ...] = ()
+    failed: tuple[tuple[str, str], ...] = ()
+    pairs: tuple[PairRecord, ...] = ()
+    healthy: tuple[str, ...] = ()
+    undecided: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    unexplained: tuple[tuple[str, str], ...] = ()  # slow pairs that the evidence pins on no part
+    cabling: tuple[CablingFault, ...] = ()
+
+    @property
+    def faulty(self) -> bool:
+        miscabled = any(each.severity == "error" for each in self.cabling)
+        return bool(self.suspects or self.failed or self.unexplained or miscabled)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +151,16 @@ class StepRecord:
     builds: tuple[BuildRecord, ...] = ()
     deployments: tuple[Deployment, ...] = ()
     parent: int | None = None  # for a step of a build or a gate, that step's index in the run
+    error_kind: ErrorKind | None = None
+    outcomes: tuple[HostOutcome, ...] = ()  # empty when the step ran nothing
+    dropped: tuple[str, ...] = ()  # the hosts that `drop_failed` took out of later steps
+    replacements: tuple[Replacement, ...] = ()
+    explanation: Explanation | None = None
+    diagnosis: Diagnosis | None = None
+    health: tuple[HostHealth, ...] = ()
+    inventory: tuple[HostInventory, ...] = ()
+    signoff: tuple[HostSignoff, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)  # the verb's own, as JSON values
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,36 +174,12 @@ class HostRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class Suspect:
-    kind: Literal["host", "gpu", "nic", "link"]
-    hosts: tuple[str, ...]
-    device: str | None  # a bus id or a NIC's name
-    slowdown: float  # the fraction of bandwidth lost
-    confirmed: bool
-    evidence: tuple[str, ...] = ()
+class MemberRecord:
+    """A member of the cluster, as one run found it."""
 
-
-@dataclass(frozen=True, slots=True)
-class PairRecord:
-    hosts: tuple[str, str]
-    round: int
-    busbw: float | None  # None: it failed
-
-
-@dataclass(frozen=True, slots=True)
-class Diagnosis:
-    rounds: int
-    suspects: tuple[Suspect, ...] = ()
-    failed: tuple[tuple[str, str], ...] = ()
-    pairs: tuple[PairRecord, ...] = ()
-    healthy: tuple[str, ...] = ()
-    undecided: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    unexplained: tuple[tuple[str, str], ...] = ()  # slow pairs that the evidence pins on no part
-
-    @property
-    def faulty(self) -> bool:
-        return bool(self.suspects or self.failed or self.unexplained)
+    name: str
+    up: bool | None  # None: the run did not contact it
+    drained: str | None = None  # the reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,3 +201,6 @@ class RunRecord:
     error: str | None = None
     steps: tuple[StepRecord, ...] = ()
     diagnosis: Diagnosis | None = None
+    members: tuple[MemberRecord, ...] = ()
+    address: str | None = None  # the cluster's; None: this host alone
+    detached: bool = False

@@ -1,6 +1,7 @@
 """The one place that turns a user's file into text, however an editor or a terminal saved it."""
 
-import codecs
+import io
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -12,25 +13,9 @@ from clusterctl.model.units import format_size
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-Z])")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
-
-def sniff_encoding(head: bytes) -> str:
-    """The codec for a file that starts with these bytes."""
-    for mark, codec in _MARKS:
-        if head.startswith(mark):
-            return codec
-    even, odd = head[0:64:2], head[1:64:2]
-    if odd.count(0) > len(odd) / 2 and not even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 and not odd.count(0):
-        return "utf-16-be"
-    return "utf-8-sig"
+# Despite its module, this is for any text: it tells UTF-8 from UTF-16 and UTF-32 by the first four bytes.
+sniff_encoding = json.detect_encoding
 
 
 def strip_colour(text: str) -> str:
@@ -65,11 +50,11 @@ def read_bytes(path: Path, kind: str, limit_bytes: int) -> bytes:
     return data
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, *, keep_colour: bool = False) -> str:
     """Text with plain newlines. A byte that is not UTF-8 becomes U+FFFD: harmless in a comment
     saved in a legacy code page, and something for the reader to refuse in a value."""
-    text = data.decode(sniff_encoding(data), errors="replace")
-    return strip_colour(text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = io.TextIOWrapper(io.BytesIO(data), sniff_encoding(data), errors="replace").read()
+    return text if keep_colour else strip_colour(text)
 
 
 def read_text(path: Path, kind: str, limit_bytes: int) -> str:

@@ -8,8 +8,8 @@ MAX_LIST_INDEX = 1 << 20
 
 _NUMBER = r"([0-9]{1,24}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})"
 _SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])(?:i?b|i)?|b)?", re.IGNORECASE | re.ASCII)
-_DURATION_PART = re.compile(_NUMBER + r"\s*(us|ms|s|min|m|h|d)\s*", re.IGNORECASE | re.ASCII)
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(_NUMBER + r"\s*(us|ms|s|min|m|h|d|w)\s*", re.IGNORECASE | re.ASCII)
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _BANDWIDTH = re.compile(_NUMBER + r"\s*([kKmMgGtT])(i?)(B|b|bit)(?:/s|ps)")
 _RANGE = re.compile(r"([0-9]{1,12})(?:\s*-\s*([0-9]{1,12}))?")
 

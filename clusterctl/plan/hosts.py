@@ -1,13 +1,16 @@
 """The hosts that a plan may use: a connected fleet's, or ones imagined for an offline plan."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from clusterctl import topology
 from clusterctl.fleet.fleet import Fleet
-from clusterctl.fleet.names import match, member_name, short_name
-from clusterctl.model.hosts import Host
+from clusterctl.fleet.names import drained_hosts, host_names, match
+from clusterctl.model.errors import UnreachableError
+from clusterctl.model.hosts import Host, HostNames, fold, short_name
 from clusterctl.model.paths import short_hostname
 from clusterctl.playbook.hosts import HostSelector
 from clusterctl.topology import Machine
@@ -20,11 +23,16 @@ class Inventory(ABC):
     def __init__(self, only: HostSelector | None) -> None:
         self.only = only  # --hosts: it replaces the playbook's `hosts`, and no step reaches past it
         self.slots: dict[str, int] = {}
-        self.left_out: dict[str, str] = {}
+        self.left_out: dict[str, str] = {}  # each with the reason: unreachable, or busy
+        self.drained: dict[str, str] = {}  # those that a selection passed over
         self._files: dict[Path, Machine] = {}
 
     @abstractmethod
     def select(self, selector: HostSelector) -> tuple[Host, ...]: ...
+
+    @abstractmethod
+    def spares(self, selector: HostSelector) -> tuple[str, ...]:
+        """The hosts that may replace a failed one. They are not contacted, and --hosts does not limit them."""
 
     @abstractmethod
     def machine(self, host: Host, file: Path | None) -> Machine: ...
@@ -45,18 +53,40 @@ class LiveInventory(Inventory):
         self.fleet = fleet
         self.hosts: dict[str, Host] = {}
         self._skip_unreachable = skip_unreachable
-        self._allowed = set(match(only, fleet.members)) if only else None
+        self.unreachable: dict[str, str] = {}
+        self._allowed = set(match(only, fleet.members, drained=True)) if only else None
         self._combined: dict[tuple[Path, object], Machine] = {}
 
     def select(self, selector: HostSelector) -> tuple[Host, ...]:
         members = self.fleet.members
-        self.slots |= {member_name(name, members): count for name, count in selector.slots.items()}
-        names = _within(match(selector, members), self._allowed)
+        known = host_names(members)
+        self.slots |= {known.find(name) or name: count for name, count in selector.slots.items()}
+        named = bool(self.only and self.only.names)  # --hosts names every host that a step can reach
+        names = _within(match(selector, members, drained=named), self._allowed)
+        drained = {} if named else drained_hosts(selector, members)
+        self.drained |= {name: drained[name] for name in _within(list(drained), self._allowed)}
         if new := [name for name in names if name not in self.hosts and name not in self.left_out]:
-            attached = self.fleet.attach(new, skip_unreachable=self._skip_unreachable)
-            self.hosts |= {host.name: host for host in attached.hosts}
-            self.left_out |= attached.left_out
+            self.left_out |= self.attach(new, skip_unreachable=self._skip_unreachable)
         return tuple(self.hosts[name] for name in names if name not in self.left_out)
+
+    def spares(self, selector: HostSelector) -> tuple[str, ...]:
+        members = self.fleet.members
+        drained = drained_hosts(selector, members)
+        return tuple(name for name in match(selector, members, drained=True) if name not in drained)
+
+    def attach(self, names: Sequence[str], *, skip_unreachable: bool = True) -> dict[str, str]:
+        """Contact hosts, lost ones too. Returns those that do not answer, each with the reason."""
+        try:
+            attached = self.fleet.attach(names, skip_unreachable=skip_unreachable)
+        except UnreachableError as error:
+            if not skip_unreachable:
+                raise
+            silent = dict.fromkeys(names, error.message.removeprefix(f"{fold(names)}: "))
+        else:
+            self.hosts |= {host.name: host for host in attached.hosts}
+            silent = dict(attached.left_out)
+        self.unreachable = {name: why for name, why in self.unreachable.items() if name not in names} | silent
+        return silent
 
     def machine(self, host: Host, file: Path | None) -> Machine:
         live = self.fleet.machine(host.name)
@@ -69,24 +99,57 @@ class LiveInventory(Inventory):
 
 
 class OfflineInventory(Inventory):
-    """Named hosts are taken on trust. Labels cannot be known, so they select every host."""
+    """Named hosts are taken on trust. Labels cannot be known, so they select every host and exclude none."""
 
     def __init__(self, only: HostSelector | None = None, file: Path | None = None) -> None:
         super().__init__(only)
         self.given = self._load(file) if file else None
         self._unknown = Machine.unknown()
-        self._all = only.names if only else ()
-        self._allowed = set(map(short_name, self._all)) or None
+        self._hosts: dict[str, Host] = {}
+        self._spelling: dict[str, str] = {}
+        self._all: Sequence[str] = ()
+        self._allowed: Collection[str] | None = None
+        if only and only.names:
+            self._allowed = {host.name for host in self.select(only)}
 
     def select(self, selector: HostSelector) -> tuple[Host, ...]:
-        self.slots |= {short_name(name): count for name, count in selector.slots.items()}
-        self._all = self._all or selector.names or (short_hostname(),)
-        accelerator = self.given.accelerator if self.given else None
-        names = list(dict.fromkeys(map(short_name, selector.names or self._all)))
+        self._learn(selector.names or (() if self._all else (short_hostname(),)))
+        self.slots |= {
+            self._spelling[name]: count for name, count in selector.slots.items() if selector.names
+        }
+        names = [self._spelling[name] for name in selector.names] or self._all or list(self._hosts)
+        by_name = {text: each for text, each in selector.without.items() if each.names}
+        if selector.names:
+            names = match(HostSelector(tuple(names), without=by_name), self._hosts)
+        else:  # the cluster may have hosts that we have not heard of
+            out = set(
+                map(host_names(self._hosts).find, (name for each in by_name.values() for name in each.names))
+            )
+            names = [name for name in names if name not in out]
+        self._all = self._all or names
         return tuple(
-            Host(name, ip=name, labels=selector.labels, accelerator=accelerator)
-            for name in _within(names, self._allowed)
+            replace(self._hosts[name], labels=selector.labels) for name in _within(names, self._allowed)
         )
+
+    def spares(self, selector: HostSelector) -> tuple[str, ...]:
+        known = host_names(self._hosts)
+        return tuple(known.find(name) or name for name in selector.names)
+
+    def _learn(self, names: Sequence[str]) -> None:
+        """A host goes by its short name, as in a cluster, unless one in another domain shares that."""
+        full = Counter(short_name(name) for name in {name.lower() for name in names if "." in name})
+        known, new = HostNames(list(self._spelling)), dict[str, str]()
+        for name in names:
+            if name in self._spelling:
+                continue
+            short = short_name(name)
+            shared = full[short.lower()] > 1 or (short in self._hosts and short.lower() not in new)
+            own = name if shared else short
+            own = self._spelling.get(known.find(name) or "") or new.setdefault(own.lower(), own)
+            self._spelling[name] = own
+            self._hosts.setdefault(
+                own, Host(own, own, accelerator=self.given.accelerator if self.given else None)
+            )
 
     def machine(self, host: Host, file: Path | None) -> Machine:
         return self.given or (self._load(file) if file else self._unknown)

@@ -20,7 +20,7 @@ _RANKS, _BIND = RanksSpec | None, Bind | None
 BindCache = dict[Hashable, HostBinding]  # like hosts are bound once
 
 
-class Placement:
+class RankPlacer:
     """The ranks of one cell, and by rank what the rule that each matched puts in its environment."""
 
     def __init__(

@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from clusterctl.fleet.names import left_out_lines
 from clusterctl.model.errors import InputError, UnreachableError
-from clusterctl.model.hosts import Host, fold
-from clusterctl.plan import verbs
+from clusterctl.model.hosts import Host
 from clusterctl.plan.hosts import Inventory
 from clusterctl.plan.placement import BindCache
 from clusterctl.plan.reader import Frame, HostDependentError, Reader
 from clusterctl.plan.scope import CellScope
-from clusterctl.plan.verb import Cell, Group
+from clusterctl.plan.verb import Block, Cell
+from clusterctl.plan.verbs import VERBS
 from clusterctl.playbook.fields import Texts
 from clusterctl.playbook.hosts import HostSelector, parse_hosts
 from clusterctl.playbook.loading import GROUP, Playbook, verb_of
@@ -92,12 +93,10 @@ class Planner:
             for cell in self.expand(step, self._root):
                 self.planned.append(cell)
                 _check_count(step, len(self.planned))
-        reasons: dict[str, list[str]] = {}
-        for name, reason in self.inventory.left_out.items():
-            reasons.setdefault(reason, []).append(name)
-        warnings = tuple(f"left out {fold(names)}: {why}" for why, names in reasons.items())
+        warnings = tuple(left_out_lines(self.inventory.left_out))
         if warnings and not any(cell.hosts for cell in self.planned):
             raise UnreachableError("no host is left to run on; " + "; ".join(warnings))
+        warnings += tuple(left_out_lines(self.inventory.drained))
         return Plan(tuple(self.planned), warnings)
 
     def steps(self) -> list[Placed]:
@@ -166,9 +165,7 @@ class Planner:
     def _cell(self, placed: Placed, frame: Frame, hosts: tuple[Host, ...]) -> Cell:
         step, verb, warnings = placed.step, placed.verb, dict[str, None]()
         action = (
-            verbs.verb(verb).lower(step[verb], CellScope(self, step, frame, hosts, warnings))
-            if hosts
-            else None
+            VERBS[verb].lower(step[verb], CellScope(self, step, frame, hosts, warnings)) if hosts else None
         )
         return Cell(
             placed.name,
@@ -207,7 +204,11 @@ class Planner:
                 selector = self.inventory.only if terms is None else parse_hosts(terms, self.playbook.folder)
             except InputError as error:
                 raise InputError(error.message, where=error.where or node.where, hint=error.hint) from None
-            self._selections[key] = self.inventory.select(selector or HostSelector())
+            try:
+                self._selections[key] = self.inventory.select(selector or HostSelector())
+            except InputError as error:
+                where = "--hosts" if terms is None else node.where
+                raise HostDependentError(error.message, where=where, hint=error.hint) from None
         return self._selections[key]
 
     def _ship(self, host: Host, path: Path) -> str:
@@ -227,7 +228,7 @@ def _inside(placed: Placed, matrix: Mapping[str, Any]) -> Frame:
 
 def _grouped(placed: Placed, frame: Frame) -> Frame:
     step = placed.step
-    group = Group(
+    group = Block(
         placed.name, _own(step, "retries", Retries, frame, 0), _own(step, "keep_going", bool, frame, False)
     )
     return replace(frame, groups=(*frame.groups, placed.name), within=(*frame.within, group))

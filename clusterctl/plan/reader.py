@@ -12,7 +12,7 @@ from clusterctl.model.hosts import Host
 from clusterctl.model.text import resolve
 from clusterctl.model.units import format_cpulist
 from clusterctl.plan.hosts import Inventory
-from clusterctl.plan.verb import BoundRank, Group
+from clusterctl.plan.verb import Block, BoundRank, ByHost
 from clusterctl.playbook.fields import Text
 from clusterctl.playbook.modifiers import Modifiers
 from clusterctl.playbook.nodes import Node
@@ -31,7 +31,7 @@ class Frame:
     hosts: tuple[Host, ...] = ()  # used when no `hosts` modifier applies
     confined: bool = False  # no `hosts` modifier may reach past `hosts`
     groups: tuple[str, ...] = ()
-    within: tuple[Group, ...] = ()
+    within: tuple[Block, ...] = ()
 
     @property
     def matrix(self) -> Mapping[str, Any]:
@@ -85,10 +85,10 @@ class HostDependentError(InputError):
 class _Memo:
     """A value's renderings, by just what its templates read: `rank.numa` has few, however many ranks."""
 
-    def __init__(self, node: Node, kind: Any) -> None:
+    def __init__(self, node: Node, kind: Any, by_host: frozenset[str]) -> None:
         self.kind = kind
         self.node = node = emptied(node, nested_keys(kind))
-        self.per_host = not _PER_HOST.isdisjoint(node.uses)
+        self.per_host = not by_host.isdisjoint(node.uses)
         paths = [_RANK_FIELDS.get(name, "rank") for space, name in node.reads if space == "rank"]
         self.rank_key = attrgetter(*paths) if paths else None
         self.values: dict[tuple[Any, Any], Any] = {}
@@ -105,6 +105,8 @@ class Reader:
     ) -> None:
         self.frame = frame
         self._index = {host.name: index for index, host in enumerate(hosts)}
+        self._varying = {name: space for name, space in frame.namespaces.items() if isinstance(space, ByHost)}
+        self._by_host = _PER_HOST.union(self._varying)
         self._inventory = inventory
         self._folder = folder
         self._ship = ship
@@ -115,7 +117,7 @@ class Reader:
     def read(self, node: Node, kind: type[T] | Any, at: Host | BoundRank | None = None) -> T:
         # By id, since a deep type is slow to hash. The memo keeps the type alive.
         memo = self._memos.get((node, id(kind))) or self._memos.setdefault(
-            (node, id(kind)), _Memo(node, kind)
+            (node, id(kind)), _Memo(node, kind, self._by_host)
         )
         bound, host = (at, at.host) if isinstance(at, BoundRank) else (None, at)
         key = (
@@ -133,7 +135,7 @@ class Reader:
         return value
 
     def for_rank(self, node: Node, kind: type[T] | Any, host: Host, rank: Mapping[str, Any]) -> T:
-        spaces = self.frame.namespaces if _PER_HOST.isdisjoint(node.uses) else self._host_spaces(host)
+        spaces = self.frame.namespaces if self._by_host.isdisjoint(node.uses) else self._host_spaces(host)
         value: T = _for_host(node, kind, {**spaces, "rank": rank})
         return value
 
@@ -182,6 +184,7 @@ class Reader:
             run = self.frame.namespaces["run"]
             self._spaces[host.name] = {
                 **self.frame.namespaces,
+                **{name: space.each.get(host.name, space) for name, space in self._varying.items()},
                 "host": facts,
                 "run": {**run, "dir": host.run_dir(run["id"])},
             }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from clusterctl.fleet.fleet import Fleet
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import FREE_PORT, EnvValue, Launch, Launcher, PathEdit, Rank
-from clusterctl.plan.placement import Placement
+from clusterctl.plan.placement import RankPlacer
 from clusterctl.plan.reader import Frame
 from clusterctl.plan.verb import BoundRank, Cell, Command
 from clusterctl.playbook.fields import Text, Texts, Words
@@ -53,7 +53,7 @@ class CellScope:
         self._frame = frame
         self._warnings = warnings
         self._reader = planner.reader(frame, hosts)
-        self._placement = Placement(self._reader, step, planner.inventory.slots, planner.bindings, self.warn)
+        self._placement = RankPlacer(self._reader, step, planner.inventory.slots, planner.bindings, self.warn)
         self._bound: dict[bool, list[BoundRank]] = {}
         self._env_parts: dict[Node, tuple[Node, ...]] = {}
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from clusterctl.model.binding import Binding
+from clusterctl.model.health import HostHealth, HostInventory, HostSignoff
 from clusterctl.model.hosts import Host
 from clusterctl.model.launch import EnvValue, Launch, Launcher, Outcome, Output, Rank
-from clusterctl.model.records import BuildRecord, Deployment, StepRecord, StepStatus
+from clusterctl.model.records import BuildRecord, Deployment, Diagnosis, HostOutcome, StepRecord, StepStatus
 from clusterctl.model.result import Check, Result
 
 if TYPE_CHECKING:
@@ -41,9 +43,35 @@ class Command:
     env: Mapping[str, EnvValue] = field(default_factory=dict)  # automatic values: the playbook's beat them
 
 
+class ByHost(dict[str, Any]):
+    """A template namespace that differs by host. Where no host is known, it holds what all hosts share."""
+
+    def __init__(self, each: Mapping[str, Mapping[str, Any]]) -> None:
+        first = next(iter(each.values()), {})
+        super().__init__(
+            {
+                key: value
+                for key, value in first.items()
+                if all(own.get(key) == value for own in each.values())
+            }
+        )
+        self.each = each
+
+
+@dataclass(frozen=True, slots=True)
+class FigureBound:
+    """A limit on one of each host's figures."""
+
+    figure: str
+    side: Literal["min", "max"]
+    limit: float
+    of_median: bool = False  # the limit is a percentage of the median host's figure
+    unit: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Done:
-    """How an action ended. The engine fills in the rest of the step's record."""
+    """How an action ended. The runner fills in the rest of the step's record."""
 
     status: StepStatus
     error: str | None = None
@@ -52,6 +80,14 @@ class Done:
     ceiling: float | None = None
     builds: tuple[BuildRecord, ...] = ()
     deployments: tuple[Deployment, ...] = ()
+    outcomes: tuple[HostOutcome, ...] = ()  # default: from `status` and the last launch
+    diagnosis: Diagnosis | None = None
+    health: tuple[HostHealth, ...] = ()
+    inventory: tuple[HostInventory, ...] = ()
+    signoff: tuple[HostSignoff, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+    figures: Mapping[str, float] = field(default_factory=dict)  # of the whole job: each host gets them
+    bounds: tuple[FigureBound, ...] = ()  # for the runner to judge, beside the step's `expect`
 
 
 class Action(Protocol):
@@ -68,7 +104,7 @@ class Action(Protocol):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Group:
+class Block:
     """One cell of a `steps` group. Its members share the object."""
 
     name: str
@@ -89,7 +125,7 @@ class Cell:
     retries: int = 0
     keep_going: bool = False
     warnings: tuple[str, ...] = ()
-    within: tuple[Group, ...] = ()  # the groups of its own list of steps, outermost first
+    within: tuple[Block, ...] = ()  # the groups of its own list of steps, outermost first
 
 
 class Scope(Protocol):
@@ -172,6 +208,14 @@ class Runner(Protocol):
     @property
     def force(self) -> bool:
         """The user passed --force."""
+
+    @property
+    def cancel(self) -> threading.Event:
+        """Set when this step is to stop."""
+
+    @property
+    def records(self) -> Sequence[StepRecord]:
+        """The run's steps so far."""
 
     def launch(
         self, launch: Launch, on_output: Callable[[Output], None] | None = None, *, echo: bool = True

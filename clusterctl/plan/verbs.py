@@ -1,27 +1,77 @@
-"""The verbs. A new one is a module that exports VERB, and a line here."""
+"""The verbs, and the playbook's JSON Schema. A new verb is a module with a `Verb`, and a line here."""
 
-import importlib
 from typing import Any
 
+from pydantic import Field, create_model
+from pydantic.json_schema import models_json_schema
+
+from clusterctl.model.plugins import PluginTable
 from clusterctl.plan.verb import Verb
+from clusterctl.playbook.fields import STEP_LIST, Steps
+from clusterctl.playbook.loading import GROUP
+from clusterctl.playbook.modifiers import PlaybookKeys, StepKeys
 
-MODULES = {
-    "run": "clusterctl.plan.run",
-    "shell": "clusterctl.plan.shell",
-    "bench": "clusterctl.bench.step",
-    "build": "clusterctl.deploy.build.step",
-    "rollout": "clusterctl.deploy.rollout.step",
-}
-NAMES = tuple(MODULES)
+VERBS = PluginTable[Verb](
+    "clusterctl.verbs",
+    {
+        "run": "clusterctl.plan.run:RUN",
+        "shell": "clusterctl.plan.run:SHELL",
+        "bench": "clusterctl.bench.step:VERB",
+        "build": "clusterctl.deploy.build.step:VERB",
+        "rollout": "clusterctl.deploy.rollout.step:VERB",
+    },
+)
 
-
-def verb(name: str) -> Verb:
-    found: Verb = importlib.import_module(MODULES[name]).VERB
-    return found
-
-
-def _spec(name: str) -> Any:
-    return lambda: verb(name).spec
+_TEMPLATE = {"$ref": "#/$defs/Template"}
 
 
-SPECS = {name: _spec(name) for name in NAMES}
+def typed_schema() -> dict[str, Any]:
+    """As if there were no templates: what the reference is written from."""
+    keys: dict[str, Any] = {
+        name: (verb.spec, Field(None, description=verb.summary)) for name, verb in VERBS.items()
+    }
+    keys[GROUP] = Steps, Field(None, description="A group of steps, which inherit its modifiers.")
+    step = create_model("Step", __base__=StepKeys, __doc__=StepKeys.__doc__, **keys)
+    definitions = models_json_schema([(PlaybookKeys, "validation"), (step, "validation")])[1]["$defs"]
+    definitions["Step"]["oneOf"] = [{"required": [name]} for name in keys]
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **definitions.pop("PlaybookKeys"),
+        "title": "clusterctl playbook",
+        "$defs": definitions,
+    }
+
+
+def json_schema() -> dict[str, Any]:
+    schema: dict[str, Any] = _loosened(typed_schema())
+    schema["$defs"]["Template"] = {"type": "string", "pattern": r"\{[{%]"}
+    return schema
+
+
+def _loosened(schema: Any) -> Any:
+    """Let a template stand for any value, and give lists of steps their items."""
+    if isinstance(schema, list):
+        return [_loosened(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get(STEP_LIST):
+        kept = {key: value for key, value in schema.items() if key != STEP_LIST}
+        return kept | {"items": {"$ref": "#/$defs/Step"}, "minItems": 1}
+    loose = {}
+    for key, value in schema.items():
+        if key == "properties":
+            loose[key] = {name: _or_template(each) for name, each in value.items()}
+        elif key in ("items", "additionalProperties") and isinstance(value, dict):
+            loose[key] = _or_template(value)
+        else:
+            # Our tagged unions overlap once a template can be any member.
+            loose["anyOf" if key == "oneOf" and "properties" not in schema else key] = _loosened(value)
+    return loose
+
+
+def _or_template(schema: dict[str, Any]) -> dict[str, Any]:
+    loose: dict[str, Any] = _loosened(schema)
+    if schema.get(STEP_LIST):
+        return loose
+    notes = {key: loose.pop(key) for key in ("description", "default") if key in loose}
+    return notes | {"anyOf": [loose, _TEMPLATE]}

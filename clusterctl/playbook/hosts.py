@@ -1,9 +1,10 @@
 """Host selections as people write them: names, ranges, labels and hostfiles."""
 
+import csv
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,11 +14,27 @@ from clusterctl.model.text import read_text, resolve
 MAX_HOSTS = 65_536
 MAX_HOSTFILE_BYTES = 8 << 20
 
-_TERM = re.compile(r"(?:\[[^\]]*\]|[^\s,])+")
+_TERM = re.compile(r"(?:\[[^\][]*\]|[^\s,])+")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _HOSTFILE_LINE = re.compile(r"(?:[\w.-]+@)?(?P<hosts>[^\s:=]+)(?::(?P<slots>[0-9]{1,9}))?(?P<rest>(?:\s.*)?)")
 _OPTION = re.compile(r"\s+(?:([\w-]+)\s*=\s*(\S+)|([0-9]{1,9})(?!\S))")
 _RANGE_HINT = "write names and ranges like gpu[01-16],gpu20"
+_SECTION = re.compile(r"\[\s*[A-Za-z_][\w.-]*(?::(\w+))?\s*\]")
+_HOST_COLUMNS = (
+    "hostname",
+    "hostnames",
+    "nodename",
+    "host",
+    "hosts",
+    "node",
+    "nodes",
+    "name",
+    "fqdn",
+    "server",
+    "ip",
+)
+_SLOT_COLUMNS = ("slots", "gpus", "count", "cpu")
+_MAX_LINE_CHARS = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +42,14 @@ class HostSelector:
     names: tuple[str, ...] = ()  # in the order given; empty: every host that has the labels
     labels: Mapping[str, str] = field(default_factory=dict)  # a host must have them all
     slots: Mapping[str, int] = field(default_factory=dict)  # from a hostfile
+    without: Mapping[str, "HostSelector"] = field(default_factory=dict)  # each exclusion, by its text
 
 
 def parse_hosts(selector: str | Sequence[str], folder: Path = Path()) -> HostSelector:
     names: dict[str, None] = {}
     labels: dict[str, str] = {}
     slots: dict[str, int] = {}
+    without: dict[str, HostSelector] = {}
     terms = [
         term
         for text in ([selector] if isinstance(selector, str) else selector)
@@ -42,6 +61,10 @@ def parse_hosts(selector: str | Sequence[str], folder: Path = Path()) -> HostSel
         if isinstance(term, Path):
             slots |= _read_hostfile(term)
             names |= dict.fromkeys(slots)
+        elif term.startswith("!"):
+            if term in ("!", "!all"):
+                raise InputError(f"'{term}' must name the hosts to leave out", hint="write it like all!gpu07")
+            without[term] = parse_hosts(term[1:], folder)
         elif "=" in term:
             key, _, value = term.partition("=")
             if not key or labels.setdefault(key, value) != value:
@@ -49,18 +72,31 @@ def parse_hosts(selector: str | Sequence[str], folder: Path = Path()) -> HostSel
                     f"no host can match '{term}'", hint="a host must have every label=value given"
                 )
         elif term != "all":
+            if without and (not names or "all" in terms):
+                raise InputError(
+                    f"it is not clear whether '{term[:80]}' is to be used or left out",
+                    hint="put ! before each host to leave out, as in all!gpu01!gpu07",
+                )
             names |= dict.fromkeys(_expand(term))
-        _check_count(len(names))
-    return HostSelector(() if "all" in terms else tuple(names), labels, slots)
+        _check_count(len(names) + sum(len(each.names) for each in without.values()))
+    return HostSelector(() if "all" in terms else tuple(names), labels, slots, without)
 
 
 def _terms(text: str, folder: Path) -> Sequence[str | Path]:
+    """Each exclusion is a term of its own, which starts with !."""
     text = text.strip()
+    first, mark, rest = (text, "", "") if _is_file(folder, text.removeprefix("@")) else text.partition("!")
     # A file that is named like gpu01 is far more likely to be that host's log than a hostfile.
-    is_file = not text[-1:].isdigit() and text != "all" and os.path.isfile(folder / text)  # noqa: PTH113
-    if text.startswith("@") or is_file or ("/" in text and not re.search(r"[=\[]", text)):
-        return [resolve(folder, text.removeprefix("@"))]
-    return _TERM.findall(text)
+    is_file = not first[-1:].isdigit() and first != "all" and _is_file(folder, first)
+    if first.startswith("@") or is_file or ("/" in first and not re.search(r"[=\[]", first)):
+        name = first.removeprefix("@").rstrip(", ") if mark else first.removeprefix("@")
+        return [resolve(folder, name), *_terms(mark + rest, folder)]
+    text = re.sub(r"(?<![^\s,])([^\s,!=]+)!=", r"!\1=", re.sub(r"!\s+", "!", text))  # rack!=a is !rack=a
+    return _TERM.findall(text.replace("!", " !"))
+
+
+def _is_file(folder: Path, name: str) -> bool:
+    return os.path.isfile(resolve(folder, name))  # noqa: PTH113 (Path's raises for a name that is too long)
 
 
 def _check_count(count: int) -> None:
@@ -71,12 +107,10 @@ def _check_count(count: int) -> None:
 def _expand(term: str) -> list[str]:
     if _NAME.fullmatch(term):
         return [term]
-    if term.startswith(("all!", "!")):
-        raise InputError(f"'{term[:80]}' leaves hosts out of no range", hint="write it like gpu[01-16]!gpu07")
-    if not re.fullmatch(r"[A-Za-z0-9_.,/!\[\] -]+", term):
+    if not re.fullmatch(r"[A-Za-z0-9_.,/\[\] -]+", term):
         raise InputError(f"'{term[:80]}' is not a host name or range", hint=_RANGE_HINT)
-    for part in term.split("!"):  # NodeSet builds the whole set before it can be asked its size
-        _check_count(math.prod(map(_range_size, re.findall(r"\[([^\]]*)\]", part))))
+    # NodeSet builds the whole set before it can be asked its size.
+    _check_count(math.prod(map(_range_size, re.findall(r"\[([^\]]*)\]", term))))
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
     from ClusterShell.RangeSet import RangeSetException
 
@@ -95,14 +129,22 @@ def _range_size(ranges: str) -> int:
 
 
 def _read_hostfile(path: Path) -> dict[str, int]:
-    """Open MPI's `host slots=8`, MPICH's `host:8`, `host 8`, or a host a line, repeats adding a slot each."""
+    """Each host with its slots, from an MPI hostfile, a table with a header, or an Ansible INI inventory."""
+    text = read_text(path, "hostfile", MAX_HOSTFILE_BYTES).replace("\u00a0", " ")
+    lines = {
+        number: line
+        for number, whole in enumerate(text.split("\n"), 1)
+        if (line := whole.partition("#")[0].strip(" ")).strip(',;"\t ') and not line.startswith("\x1a")
+    }
+    ansible = any(_SECTION.fullmatch(line) or " ansible_" in line for line in lines.values())
     slots: dict[str, int] = {}
-    for number, line in enumerate(read_text(path, "hostfile", MAX_HOSTFILE_BYTES).split("\n"), 1):
+    for number, hosts, count in (_ansible_entries if ansible else _entries)(lines):
         try:
-            if line := line.partition("#")[0].strip():
-                names, count = _hostfile_line(line)
-                slots.update({name: slots.get(name, 0) + count for name in names})
-                _check_count(len(slots))
+            if len(hosts) > _MAX_LINE_CHARS:
+                raise InputError(f"the line passes the limit of {_MAX_LINE_CHARS} characters")
+            names, given = _hostfile_line(hosts, count)
+            slots.update({name: given + (0 if ansible else slots.get(name, 0)) for name in names})
+            _check_count(len(slots))
         except InputError as error:
             raise InputError(error.message, where=f"{path}:{number}", hint=error.hint) from None
     if not slots:
@@ -110,14 +152,62 @@ def _read_hostfile(path: Path) -> dict[str, int]:
     return slots
 
 
-def _hostfile_line(line: str) -> tuple[list[str], int]:
+def _ansible_entries(lines: Mapping[int, str]) -> Iterator[tuple[int, str, str]]:
+    """The hosts of every group. Ansible writes a range as [01:16], and a port after a colon."""
+    of_hosts = True
+    for number, line in lines.items():
+        if section := _SECTION.fullmatch(line.strip()):
+            of_hosts = section[1] not in ("vars", "children")
+        elif of_hosts and not line.startswith(";"):
+            hosts = re.sub(r"\[([0-9]+):([0-9]+)\]", r"[\1-\2]", line.split()[0])
+            slots = re.search(r"\sslots=(\S+)", line)
+            yield number, re.sub(r":[0-9]+$", "", hosts), slots[1] if slots else ""
+
+
+def _entries(lines: Mapping[int, str]) -> Iterator[tuple[int, str, str]]:
+    """Each line whole, or under a header its host and slots cells. What is above a header is a title."""
+    for place, (start, header) in enumerate(list(lines.items())[:10]):
+        separator = next((each for each in "\t;,|" if each in header), " ")
+        columns = [re.sub(r"[\s_-]", "", cell).lower() for cell in _cells(header, separator)]
+        host = next((columns.index(name) for name in _HOST_COLUMNS if name in columns), None)
+        if host is None or "=" in header or any(cell[-1:].isdigit() for cell in columns):
+            continue
+        if len(columns) == 1 and (place or columns[0] in ("host", "node", "server")):  # a host's real name
+            continue
+        slots = next((columns.index(name) for name in _SLOT_COLUMNS if name in columns), None)
+        for number, line in lines.items():
+            if number > start and line != header:
+                cells = _cells(line, separator) + [""] * len(columns)
+                yield number, cells[host], "" if slots is None else cells[slots]
+        return
+    for number, line in lines.items():
+        yield number, re.sub(r"^([^,;]+)[,;]\s*([0-9]+)[,;]*$", r"\1 \2", line.replace('"', "").strip()), ""
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _hostfile_line(line: str, count: str) -> tuple[list[str], int]:
+    """Open MPI's `host slots=8`, MPICH's `host:8`, `host 8`, or a bare name, which is one slot."""
     match = _HOSTFILE_LINE.fullmatch(line)
-    if not match or _OPTION.sub("", match["rest"]):
-        raise InputError(f"cannot read '{line[:80]}'", hint="write one host a line, as in 'gpu01 slots=8'")
-    count = match["slots"] or "1"
+    terms = _TERM.findall(match["hosts"]) if match else []
+    if not match or _OPTION.sub("", match["rest"]) or any(term.isdigit() for term in terms):
+        hint = "write one host a line, as in 'gpu01 slots=8', or give a table the header 'hostname,slots'"
+        if line.endswith(":"):
+            hint = "a YAML inventory is not read; use the INI form, or one host a line"
+        raise InputError(f"cannot read '{line[:80]}'" if line else "this row has no host name", hint=hint)
+    count = count or match["slots"] or "1"
     for key, value, bare in _OPTION.findall(match["rest"]):
         if bare or key.lower() in ("slots", "cpu", "count"):
             count = bare or value
     if not re.fullmatch("[0-9]{1,9}", count):
-        raise InputError(f"'{count}' is not a number of slots", hint="write it as in 'gpu01 slots=8'")
-    return [name for term in _TERM.findall(match["hosts"]) for name in _expand(term)], int(count)
+        raise InputError(f"'{count[:80]}' is not a number of slots", hint="write it as in 'gpu01 slots=8'")
+    chosen = [name for term in terms for name in _expand(term.partition("!")[0])]
+    if "!" in match["hosts"]:
+        others = parse_hosts(match["hosts"]).without.values()
+        if not (out := {name for each in others for name in each.names}) <= set(chosen):
+            raise InputError(f"'{line[:80]}' leaves out a host that is not in its range")
+        chosen = [name for name in chosen if name not in out]
+    return chosen, int(count)

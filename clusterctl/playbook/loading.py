@@ -1,18 +1,18 @@
 """A playbook file, checked as far as that is possible without hosts."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clusterctl.model.errors import InputError, suggest
-from clusterctl.model.text import read_text
+from clusterctl.model.text import decode, read_bytes, strip_colour
 from clusterctl.playbook.fields import suggest_key
 from clusterctl.playbook.modifiers import Modifiers, PlaybookKeys, StepKeys
-from clusterctl.playbook.nodes import Node
+from clusterctl.playbook.nodes import Node, parse_yaml, typed
 from clusterctl.playbook.reading import check, emptied, missing_namespace, nested_keys
 from clusterctl.playbook.templates import as_text
-from clusterctl.playbook.yamltree import parse_yaml, typed
 
 MAX_PLAYBOOK_BYTES = 4 << 20
 GROUP = "steps"
@@ -36,8 +36,10 @@ HOST_NAMES = (
 RANK_NAMES = ("rank", "local", "local_size", "world_size", "gpu", "numa", "cpus", "nics")
 _VERB_NAMES: dict[str, Collection[str] | None] = {"build": None, "rollout": None}  # seen inside those verbs
 
-# A verb's name, and a way to get the type of its value: most runs never import most verbs.
-VerbSpecs = Mapping[str, Callable[[], Any]]
+# Coloured keys show that the file was saved from a terminal. Any other colour code is part of a value.
+_COLOURED_KEY = re.compile(r"(?m)^[ -]*(?:\x1b\[[0-9;]*m[ -]*)+(?:name|steps)(?:\x1b\[[0-9;]*m)*:")
+
+VerbSpecs = Mapping[str, Any]  # by name, each with the type of its value as `spec`
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +64,7 @@ class Playbook:
 
 
 def load_playbook(path: Path, verbs: VerbSpecs, settings: Sequence[str] = ()) -> Playbook:
-    text = read_text(path, "playbook", MAX_PLAYBOOK_BYTES)
+    text = _read(path)
     root = parse_yaml(text, str(path))
     if not root.entries:
         raise root.error("a playbook is a mapping with `steps`", "`clusterctl init` writes examples")
@@ -84,6 +86,11 @@ def load_playbook(path: Path, verbs: VerbSpecs, settings: Sequence[str] = ()) ->
     )
 
 
+def _read(path: Path) -> str:
+    text = decode(read_bytes(path, "playbook", MAX_PLAYBOOK_BYTES), keep_colour=True)
+    return strip_colour(text) if _COLOURED_KEY.search(text) else text
+
+
 def verb_of(step: Node) -> str:
     """The verb of a step that has been checked."""
     return next(key for key in step.entries if key not in StepKeys.model_fields)
@@ -99,7 +106,7 @@ def _check_steps(steps: Node, verbs: VerbSpecs, names: Names) -> None:
             f"{steps.key}: expected a list of at least one step", "each step starts with '- name:'"
         )
     for step in steps.items:
-        verb = _find_verb(step, [*verbs, GROUP])
+        verb = _find_verb(step, verbs)
         keys = step.without(verb)
         check(keys.having(**_data_keys(keys)), StepKeys)
         inner = _with_matrix(step.get("matrix"), names) | ({verb: None} if verb in _VERB_NAMES else {})
@@ -117,17 +124,18 @@ def _inner_names(steps: Node) -> dict[str, Collection[str] | None]:
     return _VERB_NAMES | ({"matrix": None} if any(each.get("matrix") for each in steps.walk()) else {})
 
 
-def _find_verb(step: Node, verbs: Sequence[str]) -> str:
+def _find_verb(step: Node, verbs: VerbSpecs) -> str:
     if not isinstance(step.value, dict):
         raise step.error(
             "a step is a mapping with a name and a verb", "write '- name: ...' and, below it, 'run: [...]'"
         )
-    for key, child in step.entries.items():
-        if key not in verbs and key not in StepKeys.model_fields:
-            raise child.error(f"unknown key '{key}'", suggest_key(key, [*verbs, *StepKeys.model_fields]))
-    found = [key for key in step.entries if key in verbs]
+    found = [key for key in step.entries if key not in StepKeys.model_fields]
+    for key in found:
+        if key != GROUP and key not in verbs:
+            known = [*verbs, GROUP, *StepKeys.model_fields]
+            raise step[key].error(f"unknown key '{key}'", suggest_key(key, known))
     if not found:
-        raise step.error("this step has no verb", f"add one of {', '.join(verbs)}")
+        raise step.error("this step has no verb", f"add one of {', '.join([*verbs, GROUP])}")
     if len(found) > 1:
         raise step[found[1]].error(
             f"this step has both '{found[0]}' and '{found[1]}'",
@@ -137,7 +145,7 @@ def _find_verb(step: Node, verbs: Sequence[str]) -> str:
 
 
 def _check_verb(step: Node, verb: str, verbs: VerbSpecs, names: Names) -> None:
-    spec = verbs[verb]()
+    spec = verbs[verb].spec
     if verb == SHELL:
         check(step[verb].as_data(), spec)
         return

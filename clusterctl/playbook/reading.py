@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from clusterctl.model.errors import InputError, suggest
 from clusterctl.playbook.fields import NestedSteps
 from clusterctl.playbook.nodes import Node
-from clusterctl.playbook.templates import Namespaces
+from clusterctl.playbook.templates import Namespaces, split_hint
 
 _SHAPES = {
     "dict_type": "a mapping",
@@ -164,8 +164,10 @@ def _explain(root: Node, errors: Sequence[ErrorDetails]) -> InputError:
     if kind in _SHAPES:
         return node.error(f"{prefix}expected {_SHAPES[kind]}, not {got}", _SHAPE_HINTS.get(kind))
     if kind == "value_error":
-        message, _, hint = str(context["error"]).partition("; ")
-        return node.error(prefix + message, hint or None)
+        message, hint = split_hint(str(context["error"]))
+        return node.error(prefix + message, hint)
+    if kind == "too_short":
+        return node.error(f"{node.key} is empty", "give it at least one value")
     return node.error(f"{prefix}{error['msg'].replace('Input should', 'it should')}, not {got}")
 
 

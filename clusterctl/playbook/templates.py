@@ -1,5 +1,6 @@
 """Jinja templates in a playbook's scalars: sandboxed, strict, and rendered once."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -103,8 +104,16 @@ class Template:
                 return _data(vars(self._compiled.make_module(dict(namespaces)))["value"])
             return _joined(self._compiled.generate(namespaces))
         except Exception as error:  # the user's expression can raise anything
-            message, _, hint = str(error).partition("; ")
-            raise InputError(f"cannot render the template: {message}", hint=hint or None) from None
+            message, hint = split_hint(str(error))
+            raise InputError(f"cannot render the template: {message}", hint=hint) from None
+
+
+def split_hint(text: str) -> tuple[str, str | None]:
+    """A ValueError's text is "what is wrong; what to do". A semicolon in quotes is the user's own."""
+    for found in re.finditer(r"(?s)(?<!\w)'.*?'(?=[\s;,)]|$)|(; )", text):
+        if found[1]:
+            return text[: found.start()], text[found.end() :]
+    return text, None
 
 
 def is_template(text: str) -> bool:

@@ -23,10 +23,10 @@ from clusterctl.fleet.fleet import Fleet, open_fleet
 from clusterctl.model.hosts import Host
 from clusterctl.model.records import Diagnosis, HostRecord, RunKind, RunRecord, RunStatus, StepRecord
 from clusterctl.model.secrets import Secrets
-from clusterctl.plan import verbs
 from clusterctl.plan.hosts import LiveInventory
 from clusterctl.plan.planner import Planner
 from clusterctl.plan.verb import Cell
+from clusterctl.plan.verbs import VERBS
 from clusterctl.playbook.hosts import HostSelector, parse_hosts
 from clusterctl.playbook.loading import Playbook, load_playbook
 from clusterctl.run.listener import Listener
@@ -47,7 +47,7 @@ class Options:
 
 def load(path: Path, settings: Sequence[str] = ()) -> Playbook:
     """Read and check a playbook, with --set's VAR=VALUE settings."""
-    return load_playbook(path, verbs.SPECS, settings)
+    return load_playbook(path, VERBS, settings)
 
 
 def known_secrets(playbook: Playbook) -> Secrets:

@@ -38,6 +38,7 @@ class Execution:
     cancel: threading.Event
     force: bool = False
     wait_s: float = 0
+    must_finish: str | None = None  # what a further Ctrl-C must wait for
     steps: list[StepRecord] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -121,6 +122,8 @@ class CellRunner:
         self.run_id = execution.run_id
         self.playbook_name = execution.playbook_name
         self.force = execution.force
+        self.cancel = execution.cancel
+        self.records = execution.steps
         self._execution = execution
         self._listener = execution.listener
         self._secrets = execution.secrets
@@ -237,6 +240,12 @@ class CellRunner:
             ceiling=done.ceiling,
             builds=done.builds,
             deployments=done.deployments,
+            outcomes=done.outcomes,
+            diagnosis=done.diagnosis,
+            health=done.health,
+            inventory=done.inventory,
+            signoff=done.signoff,
+            details=done.details,
         )
         try:
             self._execution.save(self._index, self._record)

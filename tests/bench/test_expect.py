@@ -10,7 +10,7 @@ from clusterctl.bench.expect import References, evaluate
 from clusterctl.bench.repeat import merge
 from clusterctl.bench.spec import Expect
 from clusterctl.model.result import Device, Result, Row
-from clusterctl.playbook.yamltree import parse_yaml
+from clusterctl.playbook.nodes import parse_yaml
 
 M, G = 1 << 20, 1 << 30
 

@@ -1,8 +1,8 @@
 import jsonschema
 import pytest
 
-from clusterctl.plan.schema import json_schema
-from clusterctl.playbook.yamltree import parse_yaml
+from clusterctl.plan.verbs import json_schema
+from clusterctl.playbook.nodes import parse_yaml
 from tests.support import ROOT, clusterctl, clusterctl_json
 
 PLAYBOOKS = sorted((ROOT / "playbooks").glob("*.yaml"))

@@ -56,7 +56,7 @@ MISTAKES = [
     (RUN + "    bind: atuo\n", 5, "not one of auto, none", "'auto'"),
     (RUN + "    bind:\n      - {local: 0}\n      - {numa: 1}\n", 7, "selects no rank", "`local`"),
     (RUN + "    bind:\n      - {local: 3-1}\n", 6, "runs backwards", ""),
-    (RUN + "    matrix: {a: []}\n", 5, "at least 1 item", ""),
+    (RUN + "    matrix: {a: []}\n", 5, "a is empty", "at least one value"),
     (RUN + "    matrix: {a: 1}\n", 5, "expected a list", ""),
     (RUN + "    when: maybe\n", 5, "expected true or false", ""),
     (RUN + "    retries: -1\n", 5, "greater than or equal to 0", ""),

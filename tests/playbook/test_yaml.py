@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clusterctl.model.errors import InputError
-from clusterctl.playbook.yamltree import parse_yaml
+from clusterctl.playbook.nodes import parse_yaml
 from clusterctl.run.apply import rehearse
 from clusterctl.run.run import load
 

@@ -27,7 +27,7 @@ _IN_TAG = (
 
 def check_bytes(data: bytes) -> Iterator[Fault]:
     codec = sniff_encoding(data)
-    if codec != "utf-8-sig":
+    if not codec.startswith("utf-8"):
         yield "xml-encoding", 1, f"the file is {codec.upper()}"
     elif data.startswith(b"\xef\xbb\xbf"):
         yield "xml-encoding", 1, "the file starts with a byte-order mark"
