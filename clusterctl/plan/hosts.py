@@ -32,7 +32,7 @@ class Inventory(ABC):
 
     @abstractmethod
     def spares(self, selector: HostSelector) -> tuple[str, ...]:
-        """The hosts that may replace a failed one. They are not contacted, and --hosts does not limit them."""
+        """Hosts that may replace a failed one. They are not contacted, and --hosts does not limit them."""
 
     @abstractmethod
     def machine(self, host: Host, file: Path | None) -> Machine: ...

@@ -230,6 +230,9 @@ class Runner(Protocol):
     def exclusive(self, hosts: Sequence[str]) -> AbstractContextManager[None]:
         """Hold these hosts' benchmark locks, waiting as long as the user allowed."""
 
+    def must_finish(self, text: str) -> AbstractContextManager[None]:
+        """Inside, a further Ctrl-C shows `text` and does not end clusterctl."""
+
     def sleep(self, seconds: float) -> bool:
         """Wait, and return False at once if the run is interrupted."""
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
 from clusterctl.fleet.fleet import Fleet
@@ -190,6 +190,14 @@ class CellRunner:
     def exclusive(self, hosts: Sequence[str]) -> AbstractContextManager[None]:
         execution = self._execution
         return self.fleet.exclusive(hosts, wait_s=execution.wait_s, cancel=execution.cancel, on_wait=self.say)
+
+    @contextmanager
+    def must_finish(self, text: str) -> Iterator[None]:
+        self._execution.must_finish = text
+        try:
+            yield
+        finally:
+            self._execution.must_finish = None
 
     def sleep(self, seconds: float) -> bool:
         return not self._execution.cancel.wait(seconds)

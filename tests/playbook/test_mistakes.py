@@ -83,7 +83,7 @@ MISTAKES = [
     (RUN + "    ranks: {}\n    bind: [{local: 0-7}, {rank: 0}]\n", 6, "rules 1 and 2", "exactly one"),
     (RUN + "    topology: ~no-such-user/t.xml\n", 5, "t.xml does not exist", "relative"),
     (RUN + f"    topology: {'t' * 300}\n", 5, "ttt does not exist", "relative"),
-    (RUN + "    hosts: all!gpu07\n", 5, "out of no range", "gpu[01-16]!gpu07"),
+    (RUN + "    hosts: all!gpu07,gpu08\n", 5, "used or left out", "all!gpu01!gpu07"),
     (HEAD + "    run: [\"{{ 'x' | center(2000000) }}\"]\n", 4, "limit of 1048576", ""),
     (RUN + "---\nname: other\n", 6, "second YAML document", "one playbook"),
     (RUN + "    cwd: !!python/name:os.system x\n", 5, "not supported", ""),
