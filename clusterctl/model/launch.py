@@ -11,6 +11,10 @@ Stream = Literal["stdout", "stderr"]
 
 FREE_PORT = "<free port>"  # in a plan; the launcher puts in a port that is free on rank 0's host
 UNLIMITED = -1
+LEASE_S = 8.0  # how long ranks outlive a silent controller, unless the step says otherwise
+MIN_LEASE_S = 5.0
+OUTPUT_VARIABLE = "CLUSTERCTL_OUTPUT"
+OUTPUT_LIMIT_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,14 @@ class Rank:
 
 
 @dataclass(frozen=True, slots=True)
+class Stop:
+    """How ranks are stopped: this signal, and SIGKILL for those that still run after the grace."""
+
+    signal: str = "TERM"  # a name, since the numbers differ between architectures
+    grace_s: float = 3.0
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     ranks: tuple[Rank, ...]  # in rank order, each host's together
     # None: independent commands, one a host, and one's failure does not stop the others.
@@ -52,6 +64,8 @@ class Launch:
     timeout_s: float | None = None
     mpirun: str | None = None  # default: the one that matches the program's libmpi
     mpirun_args: tuple[str, ...] = ()
+    stop: Stop = Stop()
+    lease_s: float = LEASE_S
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -71,6 +85,7 @@ class RankExit:
     memory: str = ""  # such as "preferred:0", "bind:3" or "default"
     limits: Mapping[str, int] = field(default_factory=dict)
     stderr_tail: str = ""
+    written: bytes = b""  # to the file $CLUSTERCTL_OUTPUT; at most one byte past OUTPUT_LIMIT_BYTES
 
     @property
     def ok(self) -> bool:
@@ -81,7 +96,7 @@ class RankExit:
 class Outcome:
     exits: tuple[RankExit, ...]  # one for each rank of the launch, in its order
     cause: RankExit | None = None  # the earliest rank to fail
-    stopped: Literal["timeout", "interrupted"] | None = None
+    stopped: Literal["timeout", "interrupted", "stall"] | None = None
     error: str | None = None  # a failure that is no rank's, such as mpirun's own
     port: int | None = None  # what FREE_PORT became
     warnings: tuple[str, ...] = ()
@@ -99,3 +114,4 @@ class Output:
     rank: int | None  # None: the launcher itself
     stream: Stream
     data: bytes
+    at: float | None = field(default=None, compare=False)  # Unix time, on the controller's clock
