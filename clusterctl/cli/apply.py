@@ -1,26 +1,38 @@
 """`clusterctl apply`."""
 
-import signal
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from clusterctl.cli import options
 from clusterctl.cli.output import Terminal, json_option, print_json
-from clusterctl.model.errors import InputError, UnreachableError, WorkError
-from clusterctl.model.records import RunRecord
-from clusterctl.model.units import format_duration
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
-_EXIT = {"ok": 0, "interrupted": 130}
+if TYPE_CHECKING:
+    from clusterctl.export.outputs import Exports
+    from clusterctl.playbook.loading import Playbook
+    from clusterctl.run.run import Options
 
 
-@click.command()
-@click.argument("playbook", type=_FILE)
+class _Reported(click.Command):
+    """However it fails, the JUnit file says so."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            from clusterctl.export.outputs import Exports
+
+            lenient = self.make_context("", given, resilient_parsing=True, ignore_unknown_options=True)
+            Exports(junit=lenient.params.get("junit")).write_failure("apply", error.format_message())
+            raise
+
+
+@click.command(cls=_Reported)
+@click.argument("playbook", type=options.FILE)
 @options.set_option
 @options.hosts_option
 @options.address_option
@@ -28,29 +40,26 @@ _EXIT = {"ok": 0, "interrupted": 130}
 @options.wait_option
 @options.force_option
 @click.option(
-    "--every", "every_s", type=options.DURATION, help="Repeat at this interval, leaving out busy hosts."
+    "--every",
+    "every_s",
+    type=options.DURATION,
+    help="Repeat at this interval, on the hosts that answer and are not busy.",
 )
 @click.option("--rounds", type=click.IntRange(1), help="With --every, stop after this many rounds.")
-@click.option(
-    "--push", metavar="URL", envvar="CLUSTERCTL_PUSHGATEWAY", help="Then push metrics to a Pushgateway."
-)
-@click.option(
-    "--textfile", type=_FILE, envvar="CLUSTERCTL_TEXTFILE", help="Then write metrics for node_exporter."
-)
-@click.option("--junit", type=_FILE, help="Write the run as JUnit XML.")
-@click.option("--csv", type=_FILE, help="Write the measurements as CSV.")
+@options.push_option
+@options.textfile_option
+@click.option("--junit", type=options.FILE, help="Write the run as JUnit XML.")
+@click.option("--csv", type=options.FILE, help="Write the measurements as CSV.")
+@options.verbose_option
 @json_option
 def apply_command(
     playbook: Path,
     settings: tuple[str, ...],
     every_s: float | None,
     rounds: int | None,
-    push: str | None,
-    textfile: Path | None,
-    junit: Path | None,
-    csv: Path | None,
+    verbose: bool,
     as_json: bool,
-    **connection: Any,
+    **flags: Any,
 ) -> int:
     """Run a playbook: on the cluster that this host has joined, or else on this host alone.
 
@@ -60,83 +69,51 @@ def apply_command(
       clusterctl apply sweep.yaml --hosts 'gpu[01-16]' --set max_size=8G --junit sweep.xml
       clusterctl apply playbooks/health.yaml --every 1h --push http://127.0.0.1:9091
     """
-    if every_s is None and rounds is not None:
-        raise click.UsageError("--rounds goes with --every")
-    if every_s is not None and (as_json or every_s <= 0):
-        raise click.UsageError(
-            "--every takes a time above zero, and cannot go with --json, which prints one run"
-        )
-    if push:
-        from clusterctl.export.publish import parse_gateway
-
-        parse_gateway(push)
-    for path in filter(None, (junit, csv)):
-        if not path.parent.is_dir():
-            raise InputError("its folder does not exist", where=str(path))
-
-    from clusterctl.cli.live import Live
-    from clusterctl.cli.show import print_summary, run_json
-    from clusterctl.run.apply import apply
+    from clusterctl.export.outputs import Exports
     from clusterctl.run.run import Options, load
 
-    loaded = load(playbook, settings)
-    terminal = Terminal(stderr=as_json)
-    outputs = _Outputs(push, textfile, junit, csv)
+    exports = Exports(*(flags.pop(name) for name in ("push", "textfile", "junit", "csv")))
+    with exports.reporting_failure(playbook.stem):
+        if every_s is None and rounds is not None:
+            raise click.UsageError("--rounds goes with --every")
+        if every_s is not None and (as_json or every_s <= 0):
+            raise click.UsageError("--every takes a time above zero, and cannot go with --json")
+        exports.check()
+        loaded = load(playbook, settings)
+    chosen = Options(**flags, monitoring=every_s is not None)
+    return _watch(loaded, chosen, exports, every_s, rounds, verbose, as_json)
+
+
+def _watch(
+    playbook: Playbook,
+    chosen: Options,
+    exports: Exports,
+    every_s: float | None,
+    rounds: int | None,
+    verbose: bool,
+    as_json: bool,
+) -> int:
+    from clusterctl.cli.live import Live
+    from clusterctl.cli.show import print_summary
+    from clusterctl.export.documents import applied_json
+    from clusterctl.run.apply import apply, repeat
+    from clusterctl.run.control import exit_status
 
     def once() -> int:
-        with Live(terminal) as live:
-            run = apply(loaded, Options(**connection), live, skip_busy=every_s is not None)
-            with live.printing():
-                print_summary(terminal, run)
+        with exports.reporting_failure(playbook.name, live.warn if every_s else None):
+            run = apply(playbook, chosen, live)
+        with live.printing() as terminal:
+            print_summary(terminal, run)
         if as_json:
-            print_json(
-                run_json(run) | {"status": "ok" if run.status == "ok" else "failed", "state": run.status}
-            )
-        outputs.write(run, terminal)
-        return _EXIT.get(run.status, 1)
+            documents.append(applied_json(run))
+        for warning in exports.write(run):
+            live.warn(warning)
+        return exit_status(run)
 
-    return once() if every_s is None else _repeat(once, every_s, rounds, terminal)
-
-
-@dataclass(frozen=True, slots=True)
-class _Outputs:
-    push: str | None
-    textfile: Path | None
-    junit: Path | None
-    csv: Path | None
-
-    def write(self, run: RunRecord, terminal: Terminal) -> None:
-        if self.push or self.textfile:
-            from clusterctl.export.publish import publish
-            from clusterctl.store import Store
-
-            with Store() as store:
-                for warning in publish(store, push=self.push, textfile=self.textfile):
-                    terminal.warn(warning)
-        if self.junit:
-            from clusterctl.export.junit import to_junit
-
-            self.junit.write_text(to_junit(run), encoding="utf-8")
-        if self.csv:
-            from clusterctl.export.csv import to_csv
-
-            self.csv.write_text(to_csv(run), encoding="utf-8", newline="")
-
-
-def _repeat(once: Callable[[], int], every_s: float, rounds: int | None, terminal: Terminal) -> int:
-    """A round that fails or finds the cluster away does not end the others. Gives the worst status."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    worst = done = 0
-    while True:
-        due = time.monotonic() + every_s
-        try:
-            status = once()
-        except (UnreachableError, WorkError) as error:
-            terminal.warn(f"this round did not finish: {error}")
-            status = error.exit_code
-        worst, done = max(worst, status), done + 1
-        if status == _EXIT["interrupted"] or done == rounds:
-            return worst
-        pause_s = max(0.0, due - time.monotonic())
-        terminal.line(f"next round in {format_duration(pause_s)}", style="dim")
-        time.sleep(pause_s)
+    documents: list[object] = []  # printed last, so that on a terminal it is not mixed with the rest
+    try:
+        with Live(Terminal(stderr=as_json), verbose=verbose) as live:
+            return once() if every_s is None else repeat(once, every_s, rounds, live)
+    finally:
+        for document in documents:
+            print_json(document)

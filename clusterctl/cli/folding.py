@@ -1,8 +1,10 @@
 """Live output from many processes, with what they print alike shown once."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from clusterctl.model.hosts import fold
 from clusterctl.model.launch import Output
@@ -13,6 +15,9 @@ BURST_LINES = 5000
 LINES_PER_S = 500
 MAX_LINE_BYTES = 4096
 REMEMBERED_LINES = 20_000
+# Of a large job's ranks that each print their own form of a line at once, only the first few are shown.
+MANY_RANKS = 64
+MAX_FORMS = 8
 
 _Source = tuple[str, int | None]  # host and rank
 _Line = tuple[int, str, bytes]  # its number in its source's stream, the stream, and the text
@@ -24,13 +29,15 @@ class Folder:
 
     ranked: bool = False  # name ranks as well as hosts
     clock: Callable[[], float] = time.monotonic
-    _counts: dict[tuple[_Source, str], int] = field(default_factory=dict)
+    _counts: Counter[tuple[_Source, str]] = field(default_factory=Counter)
     _waiting: dict[_Line, list[_Source]] = field(default_factory=dict)
     _shown: dict[tuple[int, str, int], None] = field(default_factory=dict)
     _late: dict[_Source, int] = field(default_factory=dict)  # lines that others had shown before it got there
     _allowance: float = BURST_LINES
     _filled_at: float = 0
     _dropped: int = 0
+    _sources: set[_Source] = field(default_factory=set)
+    _crowded: int = 0  # lines left out for MAX_FORMS
 
     @property
     def pending(self) -> bool:
@@ -38,6 +45,7 @@ class Folder:
 
     def add(self, output: Output) -> None:
         source = output.host, output.rank
+        self._sources.add(source)
         now = self.clock()
         self._allowance = min(BURST_LINES, self._allowance + (now - self._filled_at) * LINES_PER_S)
         self._filled_at = now
@@ -53,10 +61,22 @@ class Folder:
                 break
         self._dropped += total - taken
 
+    def skip(self, output: Output) -> None:
+        """Count lines that there is no room to show."""
+        total = output.data.removesuffix(b"\n").count(b"\n") + 1
+        self._counts[(output.host, output.rank), output.stream] += total
+        self._dropped += total
+
     def drain(self, *, last: bool = False) -> Iterator[tuple[str, str, str]]:
         """Who printed it, the stream (or "note" for our own words) and the line."""
         waiting, self._waiting = self._waiting, {}
-        for line in sorted(waiting, key=lambda each: (each[1] == "stderr", each[0])):
+        forms: Counter[tuple[int, str]] = Counter()
+        for line in sorted(waiting, key=lambda each: (each[1] == "stderr", each[0], -len(waiting[each]))):
+            forms[line[:2]] += 1
+            if self.ranked and len(self._sources) > MANY_RANKS and forms[line[:2]] > MAX_FORMS:
+                self._crowded += len(waiting[line])
+                self._allowance += 1
+                continue
             yield from self._repeats([source for source in waiting[line] if source in self._late])
             self._shown[line[0], line[1], hash(line[2])] = None
             if len(self._shown) > REMEMBERED_LINES:
@@ -64,12 +84,10 @@ class Folder:
             yield self._label(waiting[line]), line[1], line[2].decode(errors="replace")
         if last:
             yield from self._repeats(list(self._late))
-            if self._dropped:
-                yield (
-                    "",
-                    "note",
-                    f"{plural(self._dropped, 'line')} came too fast to show; `clusterctl runs logs` has all",
-                )
+            left_out = {"came too fast to show": self._dropped, "of other ranks not shown": self._crowded}
+            for why, count in left_out.items():
+                if count:
+                    yield "", "note", f"{plural(count, 'line')} {why}; `clusterctl runs logs` has all"
 
     def _take(self, line: _Line, source: _Source) -> bool:
         if line in self._waiting:
@@ -91,11 +109,16 @@ class Folder:
             yield self._label(alike), "note", f"(the same {plural(count, 'line')} as above)"
 
     def _label(self, sources: list[_Source]) -> str:
-        hosts = fold(sorted({host for host, _ in sources}))
+        hosts = _fold(frozenset(host for host, _ in sources))
         ranks = [rank for _, rank in sources if rank is not None]
         if not ranks:
             return f"{hosts} launcher"
         return f"{hosts} rank{'s' * (len(ranks) > 1)} {format_cpulist(ranks)}" if self.ranked else hosts
+
+
+@lru_cache(maxsize=64)
+def _fold(hosts: frozenset[str]) -> str:
+    return fold(sorted(hosts))
 
 
 def _visible(text: bytes) -> bytes:

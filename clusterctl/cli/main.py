@@ -7,11 +7,13 @@ import io
 import os
 import sys
 from contextlib import suppress
+from itertools import takewhile
+from typing import Any
 
 import click
 
 from clusterctl import __version__
-from clusterctl.model.errors import ClusterctlError, suggest
+from clusterctl.model.errors import ClusterctlError, InputError, error_json, file_error, suggest
 
 # name: (module in this package, summary). The module defines `<name>_command`.
 COMMANDS = {
@@ -33,6 +35,8 @@ COMMANDS = {
     "rollout": ("rollout", "Show what is rolled out where, or go back."),
     "metrics": ("metrics", "Print, serve or push Prometheus metrics."),
 }
+# A mistyped command is never answered with one of these.
+_DESTRUCTIVE = frozenset({"down", "prune", "cancel", "undo", "drain", "remove", "forget"})
 
 
 class _LazyGroup(click.Group):
@@ -45,13 +49,6 @@ class _LazyGroup(click.Group):
         module = importlib.import_module(f"clusterctl.cli.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
-
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in COMMANDS and not ctx.resilient_parsing:
-            ctx.fail(f"No such command '{args[0]}'; {suggest(args[0], COMMANDS)}")
-        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -73,10 +70,25 @@ def cli() -> None:
     """
 
 
+class _StandardOutput(io.FileIO):
+    """Its errors say which file they are about."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            error.filename = "standard output"
+            raise
+
+
 def main() -> None:
     # Most of what a command makes is imported modules. Collecting them, and taking them apart at the end,
     # would be a third of a short run. Registered first, `_leave` comes after every other exit handler.
     gc.set_threshold(100_000)
+    if sys.stdout:
+        buffer = io.BufferedWriter(_StandardOutput(1, "w", closefd=False))
+        by_line = buffer.isatty() or bool(os.environ.get("PYTHONUNBUFFERED"))
+        sys.stdout = io.TextIOWrapper(buffer, sys.stdout.encoding, line_buffering=by_line)
     ended: list[int] = []
     atexit.register(_leave, ended)
     ended.append(run())
@@ -96,26 +108,53 @@ def run() -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a narrow locale must not end a run
+    if output := sys.modules.get("clusterctl.cli.output"):  # an earlier command in this process
+        output.json_begun.clear()
     try:
         status = cli.main(prog_name="clusterctl", standalone_mode=False)
         sys.stdout.flush()
+        return status if isinstance(status, int) else 0
     except ClusterctlError as error:
-        status = _fail(str(error), error.exit_code)
+        return _fail(error)
     except click.ClickException as error:
-        error.show()
-        status = error.exit_code
+        shown = _with_safe_suggestion(error)
+        shown.show()
+        _print_error_json(InputError.kind, shown.format_message())
+        return error.exit_code
     except (click.Abort, KeyboardInterrupt):
-        status = 130
+        _print_error_json("interrupted", "interrupted")
+        return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
+        return 141
     except OSError as error:
-        status = _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
-    return status if isinstance(status, int) else 0
+        return _fail(file_error(error))
+    except Exception as error:
+        _print_error_json("internal", f"{type(error).__name__}: {error}")
+        raise
 
 
-def _fail(message: str, status: int) -> int:
+def _with_safe_suggestion(error: click.ClickException) -> click.ClickException:
+    if not (isinstance(error, click.exceptions.NoSuchCommand) and error.ctx):
+        return error
+    assert isinstance(error.ctx.command, click.Group)
+    harmless = set(error.ctx.command.list_commands(error.ctx)) - _DESTRUCTIVE
+    hint = suggest(error.command_name, harmless)
+    hint = hint if hint.startswith("did you mean") else "--help lists the commands"
+    return click.UsageError(f"No such command '{error.command_name}'; {hint}", error.ctx)
+
+
+def _fail(error: ClusterctlError) -> int:
     from clusterctl.cli.output import Terminal
 
-    Terminal(stderr=True).line("error: ", message, style="red")
-    return status
+    Terminal(stderr=True).line("error: ", str(error), style="red")
+    _print_error_json(error.kind, str(error))
+    return error.exit_code
+
+
+def _print_error_json(kind: str, message: str) -> None:
+    from clusterctl.cli.output import json_begun, print_json
+
+    if "--json" in takewhile("--".__ne__, sys.argv[1:]) and not json_begun.is_set():
+        with suppress(OSError):
+            print_json(error_json(kind, message))

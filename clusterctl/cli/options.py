@@ -1,14 +1,16 @@
 """Flags that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from clusterctl.model.units import parse_duration, parse_size
 
 
-class _Parsed(click.ParamType):  # type: ignore[type-arg]
+class Parsed(click.ParamType):  # type: ignore[type-arg]
     def __init__(self, name: str, parse: Callable[[str], float]) -> None:
         self.name = name
         self._parse = parse
@@ -20,8 +22,9 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
             self.fail(str(error), param, ctx)
 
 
-DURATION = _Parsed("duration", parse_duration)
-SIZE = _Parsed("size", parse_size)
+DURATION = Parsed("duration", parse_duration)
+SIZE = Parsed("size", parse_size)
+FILE = click.Path(dir_okay=False, path_type=Path)
 
 address_option = click.option(
     "--address",
@@ -45,3 +48,29 @@ wait_option = click.option(
     help="How long to wait for hosts that another run benchmarks.",
 )
 force_option = click.option("--force", is_flag=True, help="Benchmark hosts whose GPUs run other processes.")
+verbose_option = click.option(
+    "-v", "--verbose", is_flag=True, help="Also show each rank's CPUs, GPU and NICs."
+)
+push_option = click.option(
+    "--push", metavar="URL", envvar="CLUSTERCTL_PUSHGATEWAY", help="Then push metrics to a Pushgateway."
+)
+textfile_option = click.option(
+    "--textfile", type=FILE, envvar="CLUSTERCTL_TEXTFILE", help="Then write metrics for node_exporter."
+)
+step_option = click.option(
+    "--step", metavar="STEP", help="Only this step or group, or one cell as in 'allreduce [proto=LL]'."
+)
+
+
+def complete_run(_: click.Context, __: click.Parameter, start: str) -> list[CompletionItem]:
+    from clusterctl.store import Store, StoreError
+
+    try:
+        with Store() as store:
+            items = [CompletionItem(run.id, help=run.status) for run in store.runs(limit=50)]
+    except StoreError:
+        return []
+    return [item for item in (CompletionItem("last"), *items) if item.value.startswith(start)]
+
+
+run_argument = click.argument("ref", metavar="[RUN]", default="last", shell_complete=complete_run)

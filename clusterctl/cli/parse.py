@@ -6,7 +6,8 @@ import click
 
 from clusterctl.bench.logs.reader import parse_log
 from clusterctl.cli.output import Terminal, json_option, print_json
-from clusterctl.cli.show import print_result, result_json
+from clusterctl.cli.show import print_result
+from clusterctl.export.documents import fields
 
 
 @click.command("parse")
@@ -36,9 +37,7 @@ def parse_command(logs: tuple[str, ...], collective: str | None, ranks: int | No
         for log in logs
     ]
     if as_json:
-        print_json(
-            {"results": [result_json(each) | {"log": log} for log, results in found for each in results]}
-        )
+        print_json({"results": [fields(each) | {"log": log} for log, results in found for each in results]})
     else:
         terminal = Terminal()
         for log, results in found:

@@ -13,7 +13,8 @@ import click
 
 from clusterctl.cli import options
 from clusterctl.cli.output import Terminal, json_option, print_json
-from clusterctl.cli.show import fields, print_heading, print_ranks
+from clusterctl.cli.show import print_heading, print_ranks
+from clusterctl.export.documents import fields
 from clusterctl.model.hosts import fold
 from clusterctl.model.launch import UNLIMITED
 from clusterctl.model.records import RankRecord, StepRecord

@@ -92,8 +92,9 @@ def undo_command(target: str | None, as_json: bool, **connection: Any) -> int:
       clusterctl rollout undo
       clusterctl rollout undo /opt/ops --hosts gpu07
     """
-    from clusterctl.cli.show import print_step, print_summary, run_json
+    from clusterctl.cli.show import print_step, print_summary
     from clusterctl.deploy.rollout import status as rollout
+    from clusterctl.export.documents import run_json
     from clusterctl.store import new_run_id
 
     run_id = new_run_id()

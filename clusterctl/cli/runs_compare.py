@@ -1,30 +1,25 @@
 """`runs compare`: what changed from one run to another."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import click
 
 from clusterctl.bench.compare import Change
+from clusterctl.cli.options import complete_run, step_option
 from clusterctl.cli.output import Styled, Terminal, json_option, print_json, status
-from clusterctl.cli.runs_options import choose_steps, complete_run, is_named, local_time, step_option
-from clusterctl.cli.show import INDENT, fields, print_heading
+from clusterctl.cli.show import INDENT, print_heading
 from clusterctl.export.comparison import (
     Comparison,
     Difference,
     StepComparison,
-    baseline_for,
-    compare_runs,
-    compare_steps,
+    compare_stored,
+    comparison_json,
     judgement,
-    run_differences,
 )
 from clusterctl.export.names import figure, step_label
-from clusterctl.model.errors import InputError, suggest
-from clusterctl.model.records import RunRecord
 from clusterctl.model.units import format_duration, format_size
-from clusterctl.store import Baseline, Store
+from clusterctl.store import Store
+from clusterctl.store.runs import local_time
 
 _VALUE_CHARS = 200
 _STYLES = {"faster": "green", "slower": "red", "perhaps faster": "yellow", "perhaps slower": "yellow"}
@@ -40,89 +35,28 @@ _STYLES = {"faster": "green", "slower": "red", "perhaps faster": "yellow", "perh
 def compare_command(refs: Sequence[str], name: str | None, step: str | None, as_json: bool) -> None:
     """Show the change at each size, whether it exceeds the noise, and what else differed.
 
-    AFTER defaults to the last run, and BEFORE to the same playbook's run before that.
+    AFTER defaults to the last run, and BEFORE to the same playbook's run before that. A playbook's run of a
+    week ago is PLAYBOOK@7d; given alone, it is compared with that playbook's last run.
 
     \b
     Examples:
       clusterctl runs compare
       clusterctl runs compare last~3 last --step allreduce
+      clusterctl runs compare allreduce@7d
       clusterctl runs compare last --baseline default
     """
     if len(refs) > (2 if name is None else 1):
         raise click.UsageError("give at most two runs, or one with --baseline")
     with Store() as store:
-        if name is not None:
-            after = store.get(refs[0] if refs else "last")
-            befores, comparison = _with_baselines(store, after, name)
-        else:
-            after = store.get(refs[1] if len(refs) > 1 else "last")
-            befores = [store.get(refs[0] if refs else _previous(store, after))]
-            if befores[0].id == after.id:
-                raise InputError(
-                    f"both runs are {after.id}", hint="name two, as in `runs compare last~1 last`"
-                )
-            comparison = compare_runs(befores[0], after)
-    if step is not None:
-        choose_steps(dict(enumerate(after.steps)), step)
-        chosen = [each for each in comparison.steps if is_named(each.after, step)]
-        unpaired = [each for each in comparison.only_after if is_named(each, step)]
-        comparison = replace(comparison, steps=chosen, only_before=[], only_after=unpaired)
+        comparison = compare_stored(store, refs, name, step)
     if as_json:
-        print_json(_document(after, comparison))
+        print_json(comparison_json(comparison))
     else:
-        _print(Terminal(), befores, after, comparison)
+        _print(Terminal(), comparison)
 
 
-def named_baselines(store: Store, run: RunRecord, name: str | None) -> list[Baseline]:
-    """Those of the run's playbook. Only the default one may be missing."""
-    own = [each for each in store.baselines() if each.playbook == run.name]
-    found = [each for each in own if each.name == (name or "default")]
-    if name is not None and not found:
-        hint = suggest(name, (each.name for each in own)) if own else "save one with `runs baseline RUN`"
-        raise InputError(f"'{run.name}' has no baseline named '{name}'", hint=hint)
-    return found
-
-
-def _previous(store: Store, run: RunRecord) -> str:
-    newest = store.runs(name=run.name, kind=run.kind, limit=2)
-    if len(newest) < 2:
-        raise InputError(f"'{run.name}' has run only once", hint="name two runs; `runs list` shows them")
-    return newest[1].id
-
-
-def _with_baselines(store: Store, run: RunRecord, name: str) -> tuple[list[RunRecord], Comparison]:
-    saved = named_baselines(store, run, name)
-    pairs = [(baseline_for(step, saved), step) for step in run.steps if step.verb == "bench"]
-    steps = [compare_steps(old.run_id, old.step, run.id, step) for old, step in pairs if old]
-    befores = [store.get(run_id) for run_id in dict.fromkeys(each.before_run for each in steps)]
-    differences = dict.fromkeys(each for before in befores for each in run_differences(before, run))
-    return befores, Comparison(steps, list(differences), [], [step for old, step in pairs if old is None])
-
-
-def _document(after: RunRecord, comparison: Comparison) -> dict[str, Any]:
-    steps = [
-        {
-            "name": each.after.name,
-            "matrix": each.after.matrix,
-            "before": {"run": each.before_run, "status": each.before.status},
-            "after": {"run": after.id, "status": each.after.status},
-            "changes": [fields(change) | {"judgement": judgement(change)} for change in each.changes],
-            "cautions": each.cautions,
-            "differences": each.differences,
-        }
-        for each in comparison.steps
-    ]
-    unpaired = {
-        side: [{"name": step.name, "matrix": step.matrix} for step in getattr(comparison, side)]
-        for side in ("only_before", "only_after")
-    }
-    return {"steps": steps, "differences": comparison.differences, **unpaired}
-
-
-def _print(
-    terminal: Terminal, befores: Sequence[RunRecord], after: RunRecord, comparison: Comparison
-) -> None:
-    for side, run in (*(("before", each) for each in befores), ("after ", after)):
+def _print(terminal: Terminal, comparison: Comparison) -> None:
+    for side, run in (*(("before", each) for each in comparison.befores), ("after ", comparison.after)):
         terminal.line(f"{side}  {run.id}  {local_time(run.started_at)}  {run.name}  ", status(run.status))
     # What differs in every step is said once.
     lists = [each.differences for each in comparison.steps]
@@ -140,7 +74,7 @@ def _print(
         terminal.line(("== ", "blue"), ("what differed", "bold"))
         _print_differences(terminal, shared)
     elif lists and not any(lists):
-        terminal.line("no recorded setting, binding, version or topology differs")
+        terminal.line("no difference in settings, bindings, versions or topology")
 
 
 def _print_step(terminal: Terminal, step: StepComparison) -> None:

@@ -2,22 +2,21 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from clusterctl.cli.options import DURATION
+from clusterctl.cli.options import DURATION, complete_run, step_option
 from clusterctl.cli.output import Terminal, json_option, print_json, status
-from clusterctl.cli.runs_options import choose_steps, complete_run, is_named, local_time, step_option
-from clusterctl.cli.show import print_heading, print_result, run_json
+from clusterctl.cli.show import print_heading, print_result
+from clusterctl.export import documents, history
 from clusterctl.export.names import figure, size_text, step_label
-from clusterctl.model.errors import InputError, WorkError
-from clusterctl.model.records import RunRecord, StepRecord
+from clusterctl.model.errors import WorkError
 from clusterctl.model.units import format_size, plural
 from clusterctl.store import Baseline, Store
-from clusterctl.store.baselines import candidates
+from clusterctl.store.runs import local_time
 from clusterctl.store.upkeep import Pruned, outdated, prune, repair
 
 
@@ -45,46 +44,20 @@ def baseline_command(
     terminal = Terminal(stderr=as_json)
     left_out: list[str] = []
     with Store() as store:
-        chosen = [
-            each for each in store.baselines() if name in (None, each.name) and is_named(each.step, step)
-        ]
-        if ref is not None:
-            run, steps = store.get_steps(ref)
-            if remove:
-                chosen = [each for each in chosen if each.run_id == run.id]
-                if not chosen:
-                    raise InputError(
-                        f"run {run.id} holds no such baseline", hint="`runs baseline` lists them"
-                    )
-                store.change_baselines(remove=chosen)
-            else:
-                chosen, left_out = _candidates(run, choose_steps(steps, step), name or "default")
-                store.change_baselines(save=chosen)
+        if ref is None:
+            chosen = history.list_baselines(store, name, step)
+        elif remove:
+            chosen = history.remove_baselines(store, ref, name, step)
+        else:
+            chosen, left_out = history.save_baselines(store, ref, name or "default", step)
     for reason in left_out:
         terminal.warn(f"left out {reason}")
     if as_json:
-        print_json({"baselines": [_baseline_json(each) for each in chosen], "left_out": left_out})
+        print_json(documents.baselines_json(chosen, left_out))
         return
     _print_baselines(terminal, chosen)
     if ref is not None:
         terminal.line(f"{'removed' if remove else 'saved'} {plural(len(chosen), 'baseline')}")
-
-
-def _candidates(
-    run: RunRecord, steps: Mapping[int, StepRecord], name: str
-) -> tuple[list[Baseline], list[str]]:
-    chosen, refused = candidates(run, steps, name)
-    reasons = [f"'{step_label(step)}': {reason}" for step, reason in refused]
-    if not chosen:
-        message = f"run {run.id} has no result that can be a baseline"
-        raise WorkError("\n  ".join((message, *reasons)))
-    return chosen, reasons
-
-
-def _baseline_json(baseline: Baseline) -> dict[str, Any]:
-    step = baseline.step
-    where = {"playbook": baseline.playbook, "step": step.name, "matrix": step.matrix, "run": baseline.run_id}
-    return {"name": baseline.name, **where, "saved_at": baseline.saved_at, "result": step.result}
 
 
 def _print_baselines(terminal: Terminal, baselines: Sequence[Baseline]) -> None:
@@ -123,7 +96,7 @@ def import_command(log: Path, as_json: bool, **options: Any) -> int:
     with Store() as store:
         run = import_log(store, log, command=("clusterctl", *sys.argv[1:]), **options)
     if as_json:
-        print_json(run_json(run))
+        print_json(documents.run_json(run))
     else:
         terminal = Terminal()
         for step in run.steps:
@@ -167,19 +140,17 @@ def prune_command(
             before = None if age_s is None else time.time() - age_s
             chosen = outdated(store.runs(name=playbook), keep or 0, before)
         else:
-            chosen = list({run.id: run for run, _ in map(store.get_steps, refs)}.values())
+            chosen = list({run.id: run for run in map(store.header, refs)}.values())
         outcome = prune(store, chosen, dry_run=dry_run, spare_rollouts=by_rule)
-    removed = [each for each in outcome if each.kept_because is None]
-    freed_bytes = sum(each.size_bytes for each in removed)
+    document = documents.pruned_json(outcome, dry_run)
     if as_json:
-        kept = [{"run": each.run.id, "reason": each.kept_because} for each in outcome if each.kept_because]
-        ids = [each.run.id for each in removed]
-        print_json({"dry_run": dry_run, "removed": ids, "kept": kept, "freed_bytes": freed_bytes})
+        print_json(document)
     else:
         verb = "would remove" if dry_run else "removed"
         _print_pruned(outcome, verb)
-        Terminal().line(f"{verb} {plural(len(removed), 'run')} and {size_text(freed_bytes)} of files")
-    if refs and len(removed) < len(outcome):
+        count, size = plural(len(document["removed"]), "run"), size_text(document["freed_bytes"])
+        Terminal().line(f"{verb} {count} and {size} of files")
+    if refs and document["kept"]:
         raise WorkError("a named run was kept", hint="`runs baseline RUN --remove` drops a run's baselines")
 
 
@@ -218,9 +189,7 @@ def repair_command(as_json: bool) -> int:
     if done.set_aside or done.runs or done.baselines or done.lost:
         terminal.line(f"restored {plural(len(done.runs), 'run')} and {plural(done.baselines, 'baseline')}")
     else:
-        terminal.line("the store is sound")
+        terminal.line("the store is not damaged")
     if as_json:
-        lost = [{"path": path, "reason": reason} for path, reason in done.lost.items()]
-        set_aside = done.set_aside and str(done.set_aside)
-        print_json({"set_aside": set_aside, "restored": done.runs, "baselines": done.baselines, "lost": lost})
+        print_json(documents.repair_json(done))
     return int(bool(done.lost))

@@ -1,13 +1,14 @@
-"""Steps, ranks and results, for people and as JSON. Live runs and stored ones look the same."""
+"""Steps, ranks and results, for people. Live runs and stored ones look the same."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+import time
+from collections import Counter
+from collections.abc import Sequence
 
 from clusterctl.cli.output import STATUS_STYLES, Styled, Terminal, status, table_width
+from clusterctl.export.names import step_label
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import RankRecord, RunRecord, StepRecord
-from clusterctl.model.result import Result
+from clusterctl.model.result import ONE_RANK, Result
 from clusterctl.model.units import format_duration, format_size, plural
 
 INDENT = 2
@@ -15,31 +16,26 @@ MIN_BAR_WIDTH, BAR_WIDTH = 6, 24
 _PAD = " " * INDENT
 
 
-def title(name: str, groups: Sequence[str] = (), matrix: Mapping[str, Any] | None = None) -> str:
-    values = " ".join(f"{key}={_word(value)}" for key, value in (matrix or {}).items())
-    return " / ".join((*groups, name)) + (f" [{values}]" if values else "")
-
-
 def print_heading(terminal: Terminal, step: StepRecord) -> None:
     where = f"  {step.verb} on {fold(step.hosts)}" if step.hosts else ""
-    terminal.line(("== ", "blue"), (title(step.name, step.groups, step.matrix), "bold"), (where, "dim"))
+    terminal.line(("== ", "blue"), (step_label(step), "bold"), (where, "dim"))
 
 
-def print_step(terminal: Terminal, step: StepRecord) -> None:
+def print_step(terminal: Terminal, step: StepRecord, *, verbose: bool = False) -> None:
     print_heading(terminal, step)
     for warning in step.warnings:
         terminal.warn(warning)
-    print_outcome(terminal, step)
+    print_outcome(terminal, step, verbose=verbose)
 
 
-def print_outcome(terminal: Terminal, step: StepRecord) -> None:
+def print_outcome(terminal: Terminal, step: StepRecord, *, verbose: bool = False) -> None:
     """All that is known of a step only at its end."""
-    if any(rank.numa is not None or rank.gpu for rank in step.ranks):
+    if verbose and any(rank.numa is not None or rank.gpu for rank in step.ranks):
         print_ranks(terminal, step.ranks)
     if step.result:
         print_result(terminal, step.result, ceiling=step.ceiling)
     for check in step.checks:
-        terminal.line(_PAD, ("met: ", "green") if check.passed else ("not met: ", "red"), check.message)
+        terminal.line(_PAD, ("PASS ", "green") if check.passed else ("FAIL ", "red"), check.message)
     if step.builds:
         rows = [
             (
@@ -90,7 +86,9 @@ def print_result(terminal: Terminal, result: Result, *, ceiling: float | None = 
     device = "host memory" if result.device == "cpu" else result.device
     ranks = plural(result.ranks, "rank") if result.ranks is not None else "ranks unknown"
     summary = f": {result.collective}, {ranks}, {result.tool} on {device}"
-    if result.verdict != "invalid" and (peak := result.peak) and peak.busbw:
+    if result.withheld and result.verdict != "invalid":
+        summary += f"; {result.withheld}"
+    elif (peak := result.peak) and peak.busbw:
         summary += f"; peak bus bandwidth {peak.busbw:.2f} GB/s at {format_size(peak.size_bytes)}"
         summary += f", {peak.busbw / ceiling:.0%} of the links' {ceiling:.0f} GB/s" if ceiling else ""
     terminal.line(_PAD, (result.verdict, f"bold {STATUS_STYLES[result.verdict]}"), summary)
@@ -99,44 +97,17 @@ def print_result(terminal: Terminal, result: Result, *, ceiling: float | None = 
 
 
 def print_summary(terminal: Terminal, run: RunRecord) -> None:
-    statuses = [step.status for step in run.steps if step.parent is None]
-    counts = ", ".join(f"{statuses.count(word)} {word}" for word in dict.fromkeys(statuses))
-    took = format_duration((run.ended_at or run.started_at) - run.started_at)
+    statuses = Counter(step.status for step in run.steps if step.parent is None)
+    counts = ", ".join(f"{count} {word}" for word, count in statuses.items())
+    steps = f", {plural(statuses.total(), 'step')} ({counts})" if statuses else ""
+    took = format_duration(max(0, (run.ended_at or time.time()) - run.started_at))
+    timing = f", started {took} ago" if run.status == "running" else f" in {took}" * bool(statuses)
     terminal.line()
     terminal.line(
         (run.status, f"bold {STATUS_STYLES[run.status]}"),
-        f": {run.name}, {plural(len(statuses), 'step')} ({counts}) in {took}",
+        f": {run.name}{steps}{timing}",
         (f"; stored as {run.id}", "dim"),
     )
-
-
-def fields(record: Any) -> dict[str, Any]:
-    """A dataclass's fields. `print_json` converts those that are dataclasses in turn."""
-    return {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}
-
-
-def result_json(result: Result) -> dict[str, Any]:
-    return fields(result)
-
-
-def step_json(step: StepRecord) -> dict[str, Any]:
-    return {key: value for key, value in fields(step).items() if key != "parent"}
-
-
-def run_json(run: RunRecord) -> dict[str, Any]:
-    """`steps` has one entry a cell, as the plan does. A build or a gate holds its own in `steps`."""
-    entries: list[dict[str, Any]] = [step_json(step) | {"steps": []} for step in run.steps]
-    top: list[dict[str, Any]] = []
-    for step, entry in zip(run.steps, entries, strict=True):
-        (top if step.parent is None else entries[step.parent]["steps"]).append(entry)
-    header = {
-        key: value for key, value in fields(run).items() if key not in ("id", "topologies", "playbook_text")
-    }
-    return {"run": run.id, **header, "steps": top}
-
-
-def _word(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else "null" if value is None else str(value)
 
 
 def _binding_cells(rank: RankRecord) -> tuple[str, ...]:
@@ -152,35 +123,26 @@ def _binding_cells(rank: RankRecord) -> tuple[str, ...]:
 
 
 def _print_rows(terminal: Terminal, result: Result) -> None:
-    kinds = len({(row.dtype, row.op) for row in result.rows}) > 1
-    spread = any(len(row.busbw_samples) > 1 for row in result.rows)
-    top = result.peak.busbw if result.peak else None
-    headers = [">size", *["type"] * kinds, ">time (us)", ">algbw (GB/s)", ">busbw (GB/s)"]
-    headers += [*[">range"] * spread, ">wrong"]
-    rows = []
-    for row in result.rows:
-        cells: list[Styled] = [
-            format_size(row.size_bytes),
-            *[" ".join(filter(None, (row.dtype, row.op)))] * kinds,
-        ]
-        cells += [f"{row.time_us:.2f}", _figure(row.algbw), (_figure(row.busbw), "bold")]
-        if spread:
-            samples = row.busbw_samples
-            cells.append(f"{_figure(min(samples))}-{_figure(max(samples))}" if samples else "-")
-        cells.append("-" if row.wrong is None else (str(row.wrong), "bold red" if row.wrong else ""))
-        rows.append(cells)
-    room = min(BAR_WIDTH, terminal.columns - table_width(headers, rows) - 2 * INDENT)
-    if (
-        top
-        and room >= MIN_BAR_WIDTH
-        and terminal.interactive
-        and result.verdict != "invalid"
-        and terminal.draws("█")
-    ):
-        headers.append("")
-        for row, cells in zip(result.rows, rows, strict=True):
-            cells.append(("█" * round(room * min(1, (row.busbw or 0) / top)), "cyan"))
-    terminal.table(headers, rows, indent=INDENT)
+    rows, top = result.rows, result.peak and result.peak.busbw
+    columns: dict[str, list[Styled]] = {">size": [format_size(row.size_bytes) for row in rows]}
+    if len({(row.dtype, row.op) for row in rows}) > 1:
+        columns["type"] = [" ".join(filter(None, (row.dtype, row.op))) for row in rows]
+    columns[">time (us)"] = [f"{row.time_us:.2f}" for row in rows]
+    if result.withheld != ONE_RANK:
+        columns[">algbw (GB/s)"] = [_figure(row.algbw) for row in rows]
+        columns[">busbw (GB/s)"] = [(_figure(row.busbw), "bold") for row in rows]
+        if any(len(row.busbw_samples) > 1 for row in rows):
+            columns[">range"] = [_range(row.busbw_samples) for row in rows]
+    columns[">wrong"] = ["-" if r.wrong is None else (str(r.wrong), "bold red" * bool(r.wrong)) for r in rows]
+    width = table_width(list(columns), list(zip(*columns.values(), strict=True)))
+    room = min(BAR_WIDTH, terminal.columns - width - 2 * INDENT)
+    if top and room >= MIN_BAR_WIDTH and terminal.interactive and terminal.draws("█"):
+        columns[""] = [("█" * round(room * min(1, (row.busbw or 0) / top)), "cyan") for row in rows]
+    terminal.table(list(columns), zip(*columns.values(), strict=True), indent=INDENT)
+
+
+def _range(samples: Sequence[float]) -> str:
+    return f"{_figure(min(samples))}-{_figure(max(samples))}" if samples else "-"
 
 
 def _figure(value: float | None) -> str:

@@ -143,7 +143,7 @@ def _print_matrix(
     step = len(columns)
     if terminal.interactive:
         cell = 2 + max(len(text) for _, row in rows for text, _ in row)
-        fit = max((terminal.console.width - max(len(name) for name, _ in rows)) // cell, 1)
+        fit = max((terminal.columns - max(len(name) for name, _ in rows)) // cell, 1)
         step = step if step <= fit else 1 << fit.bit_length() - 1
     for first in range(0, len(columns), step):
         if first:

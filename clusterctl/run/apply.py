@@ -1,14 +1,20 @@
 """Plan a playbook, or plan and run it."""
 
+import signal
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 from clusterctl.fleet.locks import HostsBusy
+from clusterctl.model.errors import UnreachableError, WorkError
 from clusterctl.model.records import RunRecord
+from clusterctl.model.units import format_duration
 from clusterctl.plan.hosts import OfflineInventory
 from clusterctl.plan.planner import Plan, Planner
 from clusterctl.playbook.hosts import parse_hosts
 from clusterctl.playbook.loading import Playbook
+from clusterctl.run.control import INTERRUPTED
 from clusterctl.run.listener import Listener
 from clusterctl.run.run import Options, Run, open_run
 
@@ -30,12 +36,9 @@ def plan(playbook: Playbook, options: Options, listener: Listener | None = None)
         return run.planner.plan()
 
 
-def apply(
-    playbook: Playbook, options: Options, listener: Listener | None = None, *, skip_busy: bool = False
-) -> RunRecord:
-    """With `skip_busy`, hosts that another run has locked or whose GPUs are in use are left out."""
+def apply(playbook: Playbook, options: Options, listener: Listener | None = None) -> RunRecord:
     with open_run(playbook, options, listener) as run, ExitStack() as locks:
-        if skip_busy:
+        if options.monitoring:
             _take_free_hosts(run, locks, force=options.force)
         planned = run.planner.plan()
         for warning in planned.warnings:
@@ -44,6 +47,26 @@ def apply(
         if all(each.status == "skipped" for each in records) and not run.cancel.is_set():
             run.warn("every step was skipped: nothing ran")
         return run.finish("failed" if any(each.status == "failed" for each in records) else "ok")
+
+
+def repeat(once: Callable[[], int], every_s: float, rounds: int | None, listener: Listener) -> int:
+    """A round that fails or finds the cluster away does not end the others. Gives the worst exit status."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    worst = done = 0
+    while True:
+        due = time.monotonic() + every_s
+        try:
+            status = once()
+        except (UnreachableError, WorkError) as error:
+            listener.warn(f"this round did not finish: {error}")
+            status = error.exit_code
+        worst, done = max(worst, status), done + 1
+        if status == INTERRUPTED or done == rounds:
+            return worst
+        pause_s = max(0.0, due - time.monotonic())
+        listener.progress("")
+        listener.say(f"next round in {format_duration(pause_s)}")
+        time.sleep(pause_s)
 
 
 def _take_free_hosts(run: Run, locks: ExitStack, *, force: bool) -> None:

@@ -15,6 +15,9 @@ class Listener:
 
     def warn(self, text: str) -> None: ...
 
+    def run_began(self, run_id: str, steps: int) -> None:
+        """The run is in the store. `steps` is how many cells it begins with."""
+
     def step_started(self, index: int, step: StepRecord) -> None: ...
 
     def launching(self, index: int, launch: Launch) -> None: ...

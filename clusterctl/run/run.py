@@ -7,7 +7,6 @@ with open_run(playbook, options, listener, kind="tune") as run:
 """
 
 import os
-import signal
 import sys
 import threading
 import time
@@ -15,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import FrameType
 
 from clusterctl import __version__, topology
 from clusterctl.fleet.files.receive import put_files
@@ -31,6 +29,7 @@ from clusterctl.playbook.hosts import HostSelector, parse_hosts
 from clusterctl.playbook.loading import Playbook, load_playbook
 from clusterctl.run.listener import Listener
 from clusterctl.run.runner import Execution, learn_secrets
+from clusterctl.run.signals import cancel_on_signals
 from clusterctl.store import Store, StoreError, new_run_id
 
 HEARTBEAT_S = 10
@@ -43,6 +42,7 @@ class Options:
     skip_unreachable: bool = False
     wait_s: float = 0
     force: bool = False
+    monitoring: bool = False  # leave out hosts that are busy or do not answer
 
 
 def load(path: Path, settings: Sequence[str] = ()) -> Playbook:
@@ -100,6 +100,7 @@ class Run:
             if not self.began:
                 self._save()
                 self.began = True
+                self.listener.run_began(self.id, len(cells))
         return self._execution.run(cells)
 
     def execute(self, cell: Cell) -> StepRecord:
@@ -120,6 +121,10 @@ class Run:
             self._record, status=status, ended_at=time.time(), diagnosis=diagnosis, error=error
         )
         return replace(self._save(), steps=tuple(self._execution.steps))
+
+    def may_wait(self, earlier_signals: int) -> bool:
+        """One signal stops the ranks and keeps the run. A second leaves at once, and the lease cleans up."""
+        return self.began and not earlier_signals
 
     def _save(self) -> RunRecord:
         hosts, topologies = [], {}
@@ -168,7 +173,9 @@ def open_run(
         fleet = stack.enter_context(
             open_fleet(options.address, run_id=record.id, purpose=f"{kind} {record.name}")
         )
-        inventory = LiveInventory(fleet, only, skip_unreachable=options.skip_unreachable)
+        inventory = LiveInventory(
+            fleet, only, skip_unreachable=options.skip_unreachable or options.monitoring
+        )
         execution = Execution(
             fleet,
             store,
@@ -181,7 +188,7 @@ def open_run(
             options.wait_s,
         )
         run = Run(record, playbook, options, inventory, execution)
-        stack.enter_context(_cancel_on_signals(run))
+        stack.enter_context(cancel_on_signals(run.cancel, run.may_wait))
         stack.enter_context(_heartbeat(run))
         listener.progress("planning")
         try:
@@ -201,28 +208,6 @@ def _new_record(source: Playbook | str, kind: RunKind) -> RunRecord:
         return record
     source.require_vars()
     return replace(record, playbook_path=str(source.path), playbook_text=source.text, vars=source.vars)
-
-
-@contextmanager
-def _cancel_on_signals(run: Run) -> Iterator[None]:
-    """One signal stops the ranks and keeps the run. A second leaves at once, and the lease cleans up."""
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        orderly = run.began and not run.cancel.is_set()
-        run.cancel.set()
-        if not orderly:
-            raise KeyboardInterrupt
-
-    wanted = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it must stay ignored
-        wanted.append(signal.SIGHUP)
-    in_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in wanted if in_main}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 @contextmanager

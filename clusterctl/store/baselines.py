@@ -29,7 +29,7 @@ def objection(step: StepRecord) -> str | None:
         return "its result is invalid: " + "; ".join(step.result.reasons)
     if step.result is None or not step.result.rows:
         return "it measured nothing"
-    return None
+    return step.result.withheld
 
 
 def candidates(

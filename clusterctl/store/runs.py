@@ -1,16 +1,21 @@
 """The rows of runs and their steps, and how they read once the process that wrote them is gone."""
 
+import math
 import os
 import re
 import sqlite3
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import date, datetime
+from datetime import time as day
 from pathlib import Path
 
-from clusterctl.model.errors import InputError
+from clusterctl.model.errors import InputError, suggest
 from clusterctl.model.paths import short_hostname
 from clusterctl.model.records import RunRecord, StepRecord
+from clusterctl.model.units import parse_duration
 from clusterctl.store import codec
 
 _LETTERS = "bcdfghjkmnpqrstvwxz"  # no vowels, so no words, and never the start of "last"
@@ -72,8 +77,10 @@ def exists(db: sqlite3.Connection, run_id: str) -> bool:
 
 
 def resolve(db: sqlite3.Connection, ref: str) -> str:
-    hint = "`clusterctl runs list` shows the stored runs; name one by its id, its start, `last` or `last~1`"
+    hint = "`clusterctl runs list` shows the runs; name one by its id, `last`, `last~1` or `PLAYBOOK@7d`"
     text = codec.column(ref).strip()
+    if "@" in text:
+        return _resolve_playbook(db, *text.rsplit("@", 1))
     if match := _LAST.fullmatch(text.lower()):
         rows = db.execute(f"SELECT id FROM runs {_NEWEST_FIRST} LIMIT 1 OFFSET ?", (int(match[1] or 0),))
     else:
@@ -91,6 +98,43 @@ def resolve(db: sqlite3.Connection, ref: str) -> str:
     raise InputError(f"there is no run '{ref}'", hint=hint)
 
 
+def _resolve_playbook(db: sqlite3.Connection, name: str, when: str) -> str:
+    """A playbook's newest run at some time, or its `last` or `last~N`. No name means the last run's."""
+    name = name or header(db, resolve(db, "last")).name
+    back = _LAST.fullmatch(when.lower())
+    try:
+        moment = math.inf if back else parse_moment(when, end_of_day=True)
+    except ValueError as error:
+        raise InputError(str(error), where=f"{name}@{when}") from None
+    own = "FROM runs WHERE name = ? AND kind NOT IN ('diagnose', 'tune')"
+    query = f"SELECT id {own} AND started_at <= ? {_NEWEST_FIRST} LIMIT 1 OFFSET ?"
+    if row := db.execute(query, (name, moment, int(back[1] or 0) if back else 0)).fetchone():
+        return str(row[0])
+    if oldest := db.execute(f"SELECT min(started_at) {own}", (name,)).fetchone()[0]:
+        raise InputError(f"'{name}' has no run as old as {when}; its oldest is from {local_time(oldest)}")
+    names = (each for (each,) in db.execute("SELECT DISTINCT name FROM runs").fetchall() if each != name)
+    raise InputError(f"no playbook named '{name}' has been applied", hint=suggest(name, names))
+
+
+def parse_moment(text: str, *, end_of_day: bool = False) -> float:
+    """Unix time, from an age such as 7d, or a date and perhaps a time in ISO form. Raises ValueError."""
+    text = text.strip()
+    with suppress(ValueError):
+        if not text.isdigit():  # 7 could be seconds or days
+            return time.time() - parse_duration(text)
+    with suppress(ValueError):
+        return datetime.combine(date.fromisoformat(text), day.max if end_of_day else day.min).timestamp()
+    with suppress(ValueError):
+        return datetime.fromisoformat(text).timestamp()
+    raise ValueError(
+        f"'{text}' is not an age or a date; write it like 12h, 7d, 2026-03-01 or 2026-03-01T14:30"
+    )
+
+
+def local_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
 def header(db: sqlite3.Connection, run_id: str) -> RunRecord:
     """A run without its steps and topologies."""
     row = db.execute(f"{_HEADERS} WHERE id = ?", (run_id,)).fetchone()
@@ -99,19 +143,22 @@ def header(db: sqlite3.Connection, run_id: str) -> RunRecord:
     return _header(*row)
 
 
-def headers(db: sqlite3.Connection, name: str | None = None, kind: str | None = None) -> Iterator[RunRecord]:
+def headers(
+    db: sqlite3.Connection, name: str | None = None, kind: str | None = None, since: float | None = None
+) -> Iterator[RunRecord]:
     """Newest first, and read only as far as the caller goes."""
-    wanted = {
-        key: codec.column(value) for key, value in (("name", name), ("kind", kind)) if value is not None
-    }
-    where = " AND ".join(f"{key} = :{key}" for key in wanted) or "1"
-    for row in db.execute(f"{_HEADERS} WHERE {where} {_NEWEST_FIRST}", wanted):
+    tests = {"name = ?": name and codec.column(name), "kind = ?": kind, "started_at >= ?": since}
+    wanted = {test: value for test, value in tests.items() if value is not None}
+    for row in db.execute(
+        f"{_HEADERS} WHERE {' AND '.join(wanted) or 1} {_NEWEST_FIRST}", [*wanted.values()]
+    ):
         yield _header(*row)
 
 
-def steps(db: sqlite3.Connection, run: RunRecord) -> dict[int, StepRecord]:
-    rows = db.execute("SELECT position, record FROM steps WHERE run_id = ? ORDER BY position", (run.id,))
-    return {index: cut_short(codec.loads(StepRecord, record), run) for index, record in rows.fetchall()}
+def steps(db: sqlite3.Connection, run: RunRecord, first: int = 0) -> dict[int, StepRecord]:
+    query = "SELECT position, record FROM steps WHERE run_id = ? AND position >= ? ORDER BY position"
+    rows = db.execute(query, (run.id, first)).fetchall()
+    return {index: cut_short(codec.loads(StepRecord, record), run) for index, record in rows}
 
 
 def topologies(db: sqlite3.Connection, run_id: str) -> dict[str, str]:

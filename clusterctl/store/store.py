@@ -5,7 +5,7 @@ import shutil
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -101,8 +101,8 @@ class Store:
                 with self._writing():
                     pass
 
-    def open_log(self, run_id: str, index: int) -> LogWriter:
-        return LogWriter(self.log_path(run_id, index))
+    def open_log(self, run_id: str, index: int, *, timed: bool = True) -> LogWriter:
+        return LogWriter(self.log_path(run_id, index), timed=timed)
 
     def read_log(self, run_id: str, index: int) -> LogReader:
         return LogReader(self.log_path(run_id, index))
@@ -120,15 +120,20 @@ class Store:
         return chosen or kept
 
     def get(self, ref: str) -> RunRecord:
-        """The run with this id or unique start of an id, or `last`, or `last~N`."""
+        """The run with this id or unique start of an id, or `last`, `last~N` or `PLAYBOOK@WHEN`."""
         with self._reading() as db:
             return runs.whole(db, runs.resolve(db, ref))
 
-    def get_steps(self, ref: str) -> tuple[RunRecord, dict[int, StepRecord]]:
+    def header(self, ref: str) -> RunRecord:
+        """A run without its steps and topologies."""
+        with self._reading() as db:
+            return runs.header(db, runs.resolve(db, ref))
+
+    def get_steps(self, ref: str, first: int = 0) -> tuple[RunRecord, dict[int, StepRecord]]:
         """A run's header, and its steps by the index under which they and their logs were saved."""
         with self._reading() as db:
             run = runs.header(db, runs.resolve(db, ref))
-            return run, runs.steps(db, run)
+            return run, runs.steps(db, run, first)
 
     def runs(
         self,
@@ -136,11 +141,17 @@ class Store:
         name: str | None = None,
         kind: str | None = None,
         status: str | None = None,
+        since: float | None = None,
+        hosts: Callable[[Collection[str]], object] | None = None,
         limit: int | None = None,
     ) -> list[RunRecord]:
-        """Headers (no steps or topologies), newest first."""
+        """Headers (no steps or topologies), newest first. `hosts` judges the names of a run's hosts."""
         with self._reading() as db:
-            found = (run for run in runs.headers(db, name, kind) if status in (None, run.status))
+            found = (
+                run
+                for run in runs.headers(db, name, kind, since)
+                if status in (None, run.status) and (not hosts or hosts([host.name for host in run.hosts]))
+            )
             return list(islice(found, limit))
 
     def baseline(

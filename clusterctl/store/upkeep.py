@@ -70,7 +70,8 @@ def _reason_to_keep(db: sqlite3.Connection, run_id: str, spare_rollouts: bool) -
 
 
 def _size_bytes(store: Store, run_id: str) -> int:
-    return sum(path.stat().st_size for path in files.run_folder(store.root, run_id).glob("*"))
+    paths = files.run_folder(store.root, run_id).rglob("*")
+    return sum(path.lstat().st_size for path in paths if not path.is_dir())
 
 
 def _remove(store: Store, db: sqlite3.Connection, run_id: str) -> None:

@@ -1,4 +1,4 @@
-from clusterctl.cli.folding import BURST_LINES, Folder
+from clusterctl.cli.folding import BURST_LINES, MAX_FORMS, Folder
 from clusterctl.model.launch import Output
 
 
@@ -37,3 +37,20 @@ def test_a_flood_is_cut_and_counted():
     *lines, (_, note) = shown(folder, last=True)
     assert len(lines) == BURST_LINES
     assert note.startswith(f"{12000 - BURST_LINES} lines came too fast")
+
+
+def test_thousands_of_ranks_with_their_own_words_take_a_few_lines():
+    folder = Folder(ranked=True, clock=lambda: 0)
+    for rank in range(4096):
+        say(folder, f"n{rank // 8}", rank, f"rank {rank} is ready\nstarting\n")
+    *own, common, (_, note) = shown(folder, last=True)
+    assert len(own) == MAX_FORMS
+    assert common == ("n[0-511] ranks 0-4095", "starting")
+    assert note.startswith(f"{4096 - MAX_FORMS} lines of other ranks not shown")
+
+
+def test_a_command_on_many_hosts_shows_each_hosts_answer():
+    folder = Folder()
+    for host in range(200):
+        say(folder, f"n{host}", host, f"serial {host}\n")
+    assert len(shown(folder, last=True)) == 200

@@ -328,3 +328,106 @@ def test_two_vendors_logs_are_compared_with_a_caution(runs):
     (found,) = runs("compare", "last~1", "last", "--json")["steps"]
     assert len(found["changes"]) == 32
     assert "did not measure the same thing" in found["cautions"][0]
+
+
+@pytest.mark.parametrize(
+    "wanted", ['s [v=["a", "b"]]', "s [v=['a', 'b']]", "s [v=[a,b]]", "s[v=[a, b]]", "g / s [v=[a, b]]"]
+)
+def test_a_cell_whose_value_is_a_list_is_chosen_however_it_is_quoted(runs, wanted):
+    stored(*(step("s", groups=("g",), matrix={"v": each}) for each in (["a", "b"], ["a"], ["a b"])))
+    assert [each["matrix"] for each in runs("show", "--step", wanted, "--json")["steps"]] == [
+        {"v": ["a", "b"]}
+    ]
+
+
+def test_every_heading_selects_its_own_cell(runs):
+    values = [[1, 2], {"k": True}, None, True, "true", "a b", 1.5]
+    stored(*(step("s", matrix={"v": each}) for each in values))
+    headings = [line[3:].split("  ")[0] for line in runs("show").splitlines() if line.startswith("== ")]
+    for heading, value in zip(headings, values, strict=True):
+        assert {"v": value} in [each["matrix"] for each in runs("show", "--step", heading, "--json")["steps"]]
+
+
+def test_bindings_are_shown_only_on_request(runs):
+    stored(step())
+    assert ("local rank" in runs("show"), "local rank" in runs("show", "-v")) == (False, True)
+
+
+def test_a_running_run_says_when_it_started(runs):
+    with Store() as store:
+        store.save_run(record := run(status="running", started_at=time.time() - 200, ended_at=None))
+        store.save_step(record.id, 0, step(status="running", result=None))
+    assert "running: sweep, 1 step (1 running), started 3 min 2" in runs("show")
+
+
+def test_one_rank_has_words_where_its_figure_would_be(runs):
+    for _ in range(2):
+        stored(step(result=result((777.0,), ranks=1)))
+    for command in ("show", "list", "compare"):
+        assert "one rank measures no communication" in runs(command)
+        assert "777.0" not in runs(command)
+    assert "one rank" in runs("baseline", "last", expect=1)
+
+
+@pytest.mark.parametrize("spread", [None, 0.01])
+def test_unlike_runs_are_never_called_faster(runs, spread):
+    stored(step(result=result((1.0,), spread=spread)))
+    stored(step(result=result((2.0,), spread=spread, ranks=4)))
+    (change,) = runs("compare", "--json")["steps"][0]["changes"]
+    assert (change["judgement"], change["exceeds_noise"]) == ("not comparable", False)
+    assert "faster" not in runs("compare")
+
+
+def days_ago(days):
+    return time.time() - days * 86400
+
+
+def test_list_by_age_date_and_host(runs):
+    stored(id="old", started_at=days_ago(9))
+    stored(id="new", started_at=days_ago(1), hosts=(HostRecord("gpu07"),))
+
+    def listed(*args):
+        return [each["run"] for each in runs("list", *args, "--json")["runs"]]
+
+    date = time.strftime("%Y-%m-%d", time.localtime(days_ago(9)))
+    assert (listed("--since", "7d"), listed("--since", date)) == (["new"], ["new", "old"])
+    assert listed("--host", "n2") == ["old"]
+    assert listed("--host", "GPU07.corp.example") == listed("--host", "gpu[05-09]") == ["new"]
+    assert listed("--host", "n2", "--since", "7d") == []
+    for wrong in ("7", "soon", "2026-13-01"):
+        assert "is not an age or a date" in runs("list", "--since", wrong, expect=2)
+
+
+def test_a_playbooks_run_is_named_by_its_age(runs):
+    for run_id, days in (("a", 15), ("b", 8), ("c", 3), ("d", 1)):
+        stored(step(), id=run_id, started_at=days_ago(days))
+    stored(id="tuned", kind="tune", started_at=days_ago(7.5))
+    stored(id="other", name="me@home")
+    date = time.strftime("%Y-%m-%d", time.localtime(days_ago(3)))
+    names = "sweep@7d", f"sweep@{date}", "sweep@last", "sweep@last~3", "me@home@last", "@last"
+    assert [runs("show", name, "--json")["run"] for name in names] == ["b", "c", "d", "a", "other", "other"]
+    (found,) = runs("compare", "sweep@7d", "--json")["steps"]
+    assert (found["before"]["run"], found["after"]["run"]) == ("b", "d")
+    assert "has no run as old as 30d" in runs("compare", "sweep@30d", expect=2)
+    assert "did you mean 'sweep'" in runs("compare", "swep@7d", expect=2)
+
+
+def test_logs_give_times_and_each_ranks_last_lines(runs):
+    stored(step(), id="a")
+    lines = [("n1", 0, b"a\nb\n", 1e9), ("n2", 1, b"c\n", 1e9 + 2), ("n1", 0, b"d\ne\n", 1e9 + 5.5)]
+    log("a", 0, *((host, rank, "stdout", data, at) for host, rank, data, at in lines))
+    found = runs("logs", "--last", 2, "--json")["lines"]
+    assert [(each["text"], each["at"] - 1e9) for each in found] == [("d", 5.5), ("e", 5.5), ("c", 2)]
+    assert runs("logs", "--times").splitlines()[-1].endswith(":45.500 n1:0 | e")
+
+
+def test_raw_is_exact_or_says_that_it_is_not():
+    stored(step(), step("secret"), id="a")
+    log("a", 0, ("n1", 0, "stdout", data := bytes(range(256)) * 3))
+    log("a", 1, ("n1", 0, "stdout", b"\xff TOKEN=<redacted>\n"))
+    exact, changed = (
+        subprocess.run([*CLUSTERCTL, "runs", "logs", "--raw", "--step", name], capture_output=True)
+        for name in ("allreduce", "secret")
+    )
+    assert (exact.stdout, exact.stderr) == (data, b"")
+    assert b"this output was changed: 1 value" in changed.stderr

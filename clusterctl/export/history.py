@@ -1,0 +1,134 @@
+"""Choosing from the stored runs: steps by name, log lines, and baselines."""
+
+import re
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from clusterctl.export.names import matrix_text, step_label, step_path
+from clusterctl.model.errors import InputError, WorkError, suggest
+from clusterctl.model.launch import Output
+from clusterctl.model.records import RunRecord, StepRecord
+from clusterctl.store import Baseline, Store
+from clusterctl.store.baselines import candidates
+from clusterctl.store.logs import LogReader
+
+POLL_S = 0.2
+
+StepLines = tuple[int, StepRecord, Iterable[Output]]  # a step's index, its record, and lines of its log
+
+
+def is_named(step: StepRecord, wanted: str | None) -> bool:
+    """By its name or a group's, or as one cell, where quotes and spaces around values do not matter."""
+    if wanted in (None, step.name, step_path(step), *step.groups):
+        return True
+    cells = (_unquoted(f"{name} [{matrix_text(step.matrix)}]") for name in (step.name, step_path(step)))
+    return _unquoted(wanted or "") in cells
+
+
+def _unquoted(label: str) -> str:
+    return re.sub(r"\s*([][{},:=])\s*", r"\1", re.sub("['\"]", "", label))
+
+
+def choose_steps(steps: Mapping[int, StepRecord], wanted: str | None) -> dict[int, StepRecord]:
+    exact = {index: step for index, step in steps.items() if step.matrix and step_label(step) == wanted}
+    chosen = exact or {index: step for index, step in steps.items() if is_named(step, wanted)}
+    if wanted is not None and not chosen:
+        hint = suggest(wanted, map(step_label, steps.values()))
+        raise InputError(f"the run has no step '{wanted}'", hint=hint)
+    return chosen
+
+
+def only_steps(run: RunRecord, wanted: str | None) -> RunRecord:
+    if wanted is None:
+        return run
+    chosen = choose_steps(dict(enumerate(run.steps)), wanted)
+    return replace(run, steps=tuple(replace(each, parent=None) for each in chosen.values()))
+
+
+@dataclass(frozen=True, slots=True)
+class LogQuery:
+    step: str | None = None
+    host: str | None = None
+    rank: int | None = None
+    stream: str | None = None
+    tail: int | None = None  # so many lines from the end of each step
+    last: int | None = None  # so many lines from the end of each rank
+
+    def pick(self, lines: Iterable[Output]) -> Iterable[Output]:
+        lines = (
+            line
+            for line in lines
+            if self.host in (None, line.host)
+            and self.rank in (None, line.rank)
+            and self.stream in (None, line.stream)
+        )
+        if self.last is not None:
+            ends: dict[tuple[int, str], deque[Output]] = defaultdict(lambda: deque(maxlen=self.last))
+            for line in lines:
+                ends[-1 if line.rank is None else line.rank, line.host].append(line)
+            lines = (line for source in sorted(ends) for line in ends[source])
+        return lines if self.tail is None else deque(lines, self.tail)
+
+
+def read_logs(store: Store, run_id: str, query: LogQuery, *, follow: bool = False) -> Iterator[StepLines]:
+    """With `follow` it goes on until the run ends, and a step comes again and again while it runs."""
+    readers: dict[int, LogReader] = {}
+    ended: set[int] = set()
+    seen = 0  # the steps before this one have ended
+    while True:
+        run, steps = store.get_steps(run_id, seen)  # before the logs, so that a finished step's log is whole
+        for index, step in steps.items():
+            if index not in ended and is_named(step, query.step):
+                yield index, step, query.pick(readers.setdefault(index, store.read_log(run_id, index)))
+        if not follow or run.status != "running":
+            return
+        ended |= {index for index, step in steps.items() if step.status != "running"}
+        while seen in ended:
+            seen += 1
+        query = replace(query, tail=None, last=None)
+        time.sleep(POLL_S)
+
+
+def any_of(hosts: str) -> Callable[[Collection[str]], bool]:
+    """A test of whether a run's hosts hold one of these."""
+    from clusterctl.model.hosts import short_name
+    from clusterctl.playbook.hosts import parse_hosts
+
+    wanted = {short_name(name).lower() for name in parse_hosts(hosts).names}
+    return lambda names: any(short_name(name).lower() in wanted for name in names)
+
+
+def named_baselines(store: Store, run: RunRecord, name: str | None) -> list[Baseline]:
+    """Those of the run's playbook. Only the default one may be missing."""
+    own = [each for each in store.baselines() if each.playbook == run.name]
+    found = [each for each in own if each.name == (name or "default")]
+    if name is not None and not found:
+        hint = suggest(name, (each.name for each in own)) if own else "save one with `runs baseline RUN`"
+        raise InputError(f"'{run.name}' has no baseline named '{name}'", hint=hint)
+    return found
+
+
+def list_baselines(store: Store, name: str | None, step: str | None) -> list[Baseline]:
+    return [each for each in store.baselines() if name in (None, each.name) and is_named(each.step, step)]
+
+
+def save_baselines(store: Store, ref: str, name: str, step: str | None) -> tuple[list[Baseline], list[str]]:
+    """Returns those saved, and the benchmarks that were left out, each with the reason."""
+    run, steps = store.get_steps(ref)
+    chosen, refused = candidates(run, choose_steps(steps, step), name)
+    reasons = [f"'{step_label(each)}': {reason}" for each, reason in refused]
+    if not chosen:
+        raise WorkError("\n  ".join((f"run {run.id} has no result that can be a baseline", *reasons)))
+    store.change_baselines(save=chosen)
+    return chosen, reasons
+
+
+def remove_baselines(store: Store, ref: str, name: str | None, step: str | None) -> list[Baseline]:
+    run_id = store.header(ref).id
+    chosen = [each for each in list_baselines(store, name, step) if each.run_id == run_id]
+    if not chosen:
+        raise InputError(f"run {run_id} holds no such baseline", hint="`runs baseline` lists them")
+    store.change_baselines(remove=chosen)
+    return chosen
