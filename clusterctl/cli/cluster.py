@@ -9,10 +9,9 @@ from typing import Any
 
 import click
 
-from clusterctl.cli.nodes import host_names
 from clusterctl.cli.options import DURATION
 from clusterctl.cli.output import STATUS_STYLES, Terminal, json_option, print_json
-from clusterctl.fleet.cluster import lifecycle, membership
+from clusterctl.fleet.cluster import lifecycle, members, membership, nodes
 from clusterctl.fleet.cluster.ssh import Reply, Ssh
 from clusterctl.model.errors import UnreachableError, WorkError
 from clusterctl.model.hosts import fold
@@ -77,12 +76,12 @@ def up_command(
       clusterctl up --ip 10.0.0.1
       clusterctl up --ip 10.0.0.1 --controller-only --hosts 'gpu[01-16]' --label rack=a
     """
-    names = host_names(hosts, "up") if hosts is not None else []
+    names = nodes.ssh_names(hosts, joined=False) if hosts is not None else []
     others = [name for name in names if not _is_here(name)]
     theirs = [f"--label={label}" for label in node["labels"]] + [f"--ports={node['ports']}"] * bool(
         node["ports"]
     )
-    membership.parse_labels(node["labels"])  # refused here, even when they are for other hosts
+    members.parse_labels(node["labels"])  # refused here, even when they are for other hosts
     if names == others != []:
         node["labels"] = ()
     started = lifecycle.up(_request(**node), port, new_token=new_token)
@@ -149,7 +148,7 @@ def down_command(hosts: str | None, ssh: str, remote_command: str | None, as_jso
       clusterctl down --hosts all
     """
     terminal = Terminal(stderr=as_json)
-    names = host_names(hosts, "down") if hosts is not None else [short_hostname()]
+    names = nodes.ssh_names(hosts, joined=True) if hosts is not None else [short_hostname()]
     replies = Ssh(ssh, remote_command).run([name for name in names if not _is_here(name)], ["down"])
     record = None
     if any(map(_is_here, names)):  # last: the others take their leave of the head
@@ -182,9 +181,7 @@ def _request(
         token = membership.checked_token(decode(sys.stdin.buffer.read(1 << 16)), "stdin")
     elif token_file is not None:
         token = membership.read_token(Path(token_file))
-    given = membership.Settings(
-        membership.parse_labels(labels), controller_only, *membership.parse_ports(ports)
-    )
+    given = membership.Settings(members.parse_labels(labels), controller_only, *membership.parse_ports(ports))
     return lifecycle.Request(ip, None if given == membership.Settings() else given, token, foreground)
 
 

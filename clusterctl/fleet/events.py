@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 
 from clusterctl.model.errors import UnreachableError
-from clusterctl.model.launch import Output, Rank, RankExit
+from clusterctl.model.launch import LEASE_S, Launcher, Output, Rank, RankExit, Stop
 
 
 class NoLease(UnreachableError):
     """The agent will do no more for this controller, unless it attaches anew."""
+
+
+class LeaseExpired(NoLease):
+    """The controller was silent for too long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,9 +20,11 @@ class Order:
 
     job: str
     ranks: tuple[Rank, ...]
-    mpi: bool = False
+    launcher: Launcher | None = None
     mpirun: str | None = None
     alone: bool = False  # no other host takes part
+    stop: Stop = Stop()
+    lease_s: float = LEASE_S
 
 
 @dataclass(frozen=True, slots=True)

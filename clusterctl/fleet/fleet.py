@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import getpass
 import itertools
 import os
 import pickle
@@ -18,10 +17,10 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from clusterctl.fleet import locks
 from clusterctl.fleet.agent import gpu_users
-from clusterctl.fleet.cluster import Cluster, Member, connect
+from clusterctl.fleet.cluster import Cluster, Member, connect, members
 from clusterctl.fleet.launch import RunningLaunch
-from clusterctl.fleet.links import Answers, HeadWatch, Heartbeat, Link, Transport, by_reason, gather
-from clusterctl.model import paths
+from clusterctl.fleet.links import Answers, Heartbeat, Link, Transport, by_reason, gather
+from clusterctl.fleet.network import Silence
 from clusterctl.model.errors import ClusterctlError, UnreachableError, suggest
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import Launch, Outcome, Output
@@ -39,6 +38,8 @@ _DETACH_S = 15.0
 class Agents(Protocol):
     """How agents are reached: as Ray actors (fleet.ray.actor)."""
 
+    def name(self, member: Member) -> str: ...
+
     def reach(self, member: Member) -> Transport: ...
 
     def probe(self, member: Member) -> str | None:
@@ -46,7 +47,8 @@ class Agents(Protocol):
 
     def retire_others(self, members: list[Member]) -> None: ...
 
-    def share(self, data: bytes) -> object: ...
+    @staticmethod
+    def share(data: bytes) -> object: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +63,6 @@ def open_fleet(address: str | None, *, run_id: str, purpose: str = "") -> Iterat
         from clusterctl.fleet.ray.actor import Actors
 
         with contextlib.closing(Fleet(cluster, Actors(cluster), run_id, purpose)) as fleet:
-            if not cluster.embedded:
-                fleet.head.start()
             yield fleet
 
 
@@ -72,7 +72,12 @@ class Fleet:
     def __init__(self, cluster: Cluster, agents: Agents, run_id: str, purpose: str = "") -> None:
         self.embedded = cluster.embedded
         self.members = cluster.members
+        self.shared = cluster.shared
+        # Makes an argument for `each`, not nested in another, that arrives as a buffer, once a host.
+        # It can be sent to an agent, and called there.
+        self.share: Callable[[bytes], Any] = agents.share
         self._agents = agents
+        self._here = (cluster.local.ip, cluster.local.port) if cluster.local else None
         self._run_id = run_id
         self._holder = _describe(run_id, purpose)
         self._mark = secrets.token_hex(6)  # begins the name of each of our leases and jobs
@@ -83,7 +88,14 @@ class Fleet:
         self._attaching = threading.Lock()
         self._heartbeat = Heartbeat()
         self._links = self._heartbeat.links
-        self.head = HeadWatch(cluster.address, self._abandon)
+        self._leases_s: dict[str, float] = {}  # of the jobs that run
+        if self.shared:
+            self._heartbeat.watch_head(cluster.address)
+
+    def refresh(self) -> None:
+        """Learn of hosts that have joined, left or been drained since the fleet was opened."""
+        if self.shared and not self._heartbeat.head_lost:
+            self.members = members.workers(members.read(self.shared))
 
     def attach(self, names: Iterable[str], *, skip_unreachable: bool = False) -> Attached:
         """Start or find each host's agent, take a lease and gather facts. A lost host is tried anew."""
@@ -93,8 +105,8 @@ class Fleet:
             if skip_unreachable or not left_out:
                 fresh = [name for name in wanted if name not in left_out and not self._attached(name)]
                 left_out |= self._attach([self.members[name] for name in fresh])
-        if left_out and (not skip_unreachable or len(left_out) == len(wanted)):
-            raise self._unreachable(left_out, skip_unreachable)
+        if left_out and not skip_unreachable:
+            raise self._unreachable(left_out)
         return Attached(tuple(self._hosts[name] for name in wanted if name not in left_out), left_out)
 
     def host(self, name: str) -> Host:
@@ -109,12 +121,16 @@ class Fleet:
         """Returns when every process is gone; those of a lost host are left to its guard."""
         links = {name: self._link(name) for name in launch.hosts}
         addresses = {name: self._hosts[name].ip for name in links}
-        running = RunningLaunch(launch, f"{self._mark}.{next(self._jobs)}", links, addresses, cancel)
+        job = f"{self._mark}.{next(self._jobs)}"
+        running = RunningLaunch(launch, job, links, addresses, cancel)
+        self._leases_s[job] = launch.lease_s
+        self._heartbeat.lease_s = max(self._leases_s.copy().values())  # it holds until the next launch
         self._heartbeat.watchers.add(running.watch)
         try:
             outcome = running.run(on_output)
         finally:
             self._heartbeat.watchers.discard(running.watch)
+            del self._leases_s[job]
         once = by_reason((name, text) for name in links for text in self._warnings.pop(name, ()))
         return dataclasses.replace(outcome, warnings=(*outcome.warnings, *once))
 
@@ -151,10 +167,6 @@ class Fleet:
     ) -> dict[str, T]:
         return self.each(function, list(hosts), *args, timeout_s=timeout_s).all()
 
-    def share(self, data: bytes) -> Any:
-        """An argument for `each`, not nested in another, that arrives as a buffer, once a host."""
-        return self._agents.share(data)
-
     @contextlib.contextmanager
     def exclusive(
         self,
@@ -185,14 +197,8 @@ class Fleet:
         """Give the leases back. A host that does not answer finds out when its own expires."""
         gather({name: link.send("detach") for name, link in list(self._links.items())}, _DETACH_S)
         self._heartbeat.stop()
-        self.head.stop()
         for link in self._links.values():
             link.lose("the run is over")
-
-    def _abandon(self) -> None:
-        """The head is gone. Detaching ends the jobs now, where the lease would take 8 s more."""
-        for link in list(self._links.values()):
-            link.lose(self.head.lost or "", detach=True)
 
     def _link(self, name: str) -> Link:
         if name not in self._links:
@@ -205,18 +211,22 @@ class Fleet:
     def _absent(self, name: str) -> str | None:
         if name not in self.members:
             return "not a member of the cluster"
-        return self.head.lost if self.members[name].alive else "its Ray node is dead"
+        return self._heartbeat.head_lost if self.members[name].alive else "its Ray node is dead"
 
-    def _attach(self, members: list[Member], again: bool = True) -> dict[str, str]:
+    def _attach(self, fresh: list[Member], again: bool = True) -> dict[str, str]:
         """Returns those that failed, with the reason."""
         links, answers = {}, {}
-        for member in members:
-            link = links[member.name] = Link(member.name, self._agents.reach(member), self._mark)
+        for member in fresh:
+            silence = Silence((member.ip, member.port) if member.port else None)
+            link = Link(
+                member.name, self._agents.name(member), self._agents.reach(member), self._mark, silence
+            )
+            links[member.name] = link
             answers[member.name] = self._greet(link, member)
-        if members:
-            self._agents.retire_others(members)
+        if fresh:
+            self._agents.retire_others(fresh)
         gather(answers, _PROMPT_S)
-        undialled = self._dial([member for member in members if not answers[member.name].done()], links)
+        undialled = self._dial([member for member in fresh if not answers[member.name].done()], links)
         failed = {}
         for name, error in gather(answers, _ATTACH_S).errors.items():
             links[name].lose(error.message)
@@ -242,26 +252,26 @@ class Fleet:
             self._links[name] = link
             attached.set_result(None)
 
-        about = self._run_id, self._holder, member.name, member.ip, dict(member.labels)
+        about = self._run_id, self._holder, member.name, member.ip, dict(member.labels), self._here
         link.send("attach", *about).add_done_callback(note)
         return attached
 
-    def _dial(self, members: list[Member], links: Mapping[str, Link]) -> set[str]:
+    def _dial(self, fresh: list[Member], links: Mapping[str, Link]) -> set[str]:
         """Give up at once on those whose raylet takes no connection: Ray would wait a minute."""
-        if not members or self.embedded:
+        if not fresh or self.embedded:
             return set()
         from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor(min(len(members), 128)) as pool:
+        with ThreadPoolExecutor(min(len(fresh), 128)) as pool:
             problems = dict(
-                zip((each.name for each in members), pool.map(self._agents.probe, members), strict=True)
+                zip((each.name for each in fresh), pool.map(self._agents.probe, fresh), strict=True)
             )
         for name, problem in problems.items():
             if problem:
                 links[name].lose(f"its Ray node does not answer ({problem})")
         return {name for name, problem in problems.items() if problem}
 
-    def _unreachable(self, left_out: Mapping[str, str], skipping: bool) -> UnreachableError:
+    def _unreachable(self, left_out: Mapping[str, str]) -> UnreachableError:
         unknown = [name for name in left_out if name not in self.members]
         if unknown and self.embedded:
             hint = (
@@ -270,16 +280,10 @@ class Fleet:
         elif unknown:
             hint = suggest(unknown[0], self.members)
         else:
-            hint = "see `clusterctl nodes`" + (
-                "" if skipping else ", or go on without with --skip-unreachable"
-            )
+            hint = f"See `clusterctl nodes`. Add --skip-unreachable to run without {fold(left_out)}."
         return UnreachableError("; ".join(by_reason(left_out.items())), hint=hint)
 
 
 def _describe(run_id: str, purpose: str) -> str:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        user = str(os.getuid())
     what = f"run {run_id} ({purpose})" if purpose else f"run {run_id}"
-    return f"{what} of {user}@{paths.short_hostname()}, pid {os.getpid()}"
+    return f"{what} of {members.user_at_host()}, pid {os.getpid()}"

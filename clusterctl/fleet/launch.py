@@ -11,13 +11,12 @@ from concurrent.futures import Future
 from typing import Any, Literal
 
 from clusterctl.fleet import events
-from clusterctl.fleet.links import Link, by_reason
+from clusterctl.fleet.links import CANCEL_CHECK_S, Link, by_reason
 from clusterctl.model.errors import ClusterctlError
 from clusterctl.model.hosts import fold
 from clusterctl.model.launch import FREE_PORT, Launch, Outcome, Output, Rank, RankExit
 
-_CANCEL_CHECK_S = 0.25  # a threading.Event cannot be waited for together with a queue
-_STOP_S = 30.0  # beyond every deadline of the guard's
+_STOP_S = 27.0  # with the grace, beyond every deadline of the guard's
 _MPIRUN_EXIT_S = 15.0  # after its last rank
 _MPIRUN_ABORT_S = 4.0  # to say why, once it has begun to kill ranks
 _MPI_LINGER_S = 1.0
@@ -87,12 +86,13 @@ class RunningLaunch:
         return True
 
     def _start(self) -> None:
-        mpi = self._launch.launcher == "mpi"
+        launch, alone = self._launch, len(self._ranks) == 1
         for host, ranks in self._ranks.items():
             mine = tuple(ranks if self._port is None else (_with_port(rank, self._port) for rank in ranks))
-            self._ask(
-                host, "start", events.Order(self._job, mine, mpi, self._launch.mpirun, len(self._ranks) == 1)
+            order = events.Order(
+                self._job, mine, launch.launcher, launch.mpirun, alone, launch.stop, launch.lease_s
             )
+            self._ask(host, "start", order)
             self._busy.add(host)
         if self._stopping:  # the heartbeat saw only some of the hosts
             self._tell_all_to_stop(0)
@@ -101,16 +101,16 @@ class RunningLaunch:
         self._links[host].send(method, argument).add_done_callback(lambda done: self._inbox.put((host, done)))
 
     def _relay(self, on_output: Callable[[Output], None]) -> None:
-        overdue_s = 0.0
+        overdue_s, limit_s = 0.0, _STOP_S + self._launch.stop.grace_s
         while self._busy:
             self.watch()
             left_s = math.inf if self._stopping else self._deadline - time.monotonic()
             try:
-                host, answer = self._inbox.get(timeout=max(0, min(left_s, _CANCEL_CHECK_S)))
+                host, answer = self._inbox.get(timeout=max(0, min(left_s, CANCEL_CHECK_S)))
             except queue.Empty:
-                overdue_s += _CANCEL_CHECK_S if self._stopping else 0
-                for host in list(self._busy) if overdue_s > _STOP_S else ():
-                    self._host_failed(host, f"its agent did not end the job in {_STOP_S:.0f} s")
+                overdue_s += CANCEL_CHECK_S if self._stopping else 0
+                for host in list(self._busy) if overdue_s > limit_s else ():
+                    self._host_failed(host, f"its agent did not end the job in {limit_s:.0f} s")
                 continue
             for output in self._hear(host, answer):
                 on_output(output)
@@ -119,6 +119,11 @@ class RunningLaunch:
         """Act on a batch, and ask for the next one before this one's output is handed on."""
         try:
             batch: list[events.Event] = answer.result()
+        except events.LeaseExpired as error:  # no fault of the host's
+            self._error = error.message
+            self._busy.discard(host)
+            self._stop()
+            return []
         except ClusterctlError as error:
             self._host_failed(host, error.message)
             return []
@@ -126,7 +131,9 @@ class RunningLaunch:
             self._ask(host, "poll", self._job)
         for event in batch:
             self._handle(host, event)
-        return [event for event in batch if isinstance(event, Output)]
+        shift = self._links[host].local_time(time.time() - time.monotonic())
+        outputs = (event for event in batch if isinstance(event, Output))
+        return [dataclasses.replace(each, at=shift + (each.at or 0)) for each in outputs]
 
     def _handle(self, host: str, event: events.Event) -> None:
         match event:
@@ -169,7 +176,7 @@ class RunningLaunch:
         self._links[host].send("stop", self._job)
         self._busy.discard(host)
         for rank in self._ranks[host]:
-            self._exits[rank.rank] = RankExit(rank.rank, host, error=why), self._links[host].heard_at
+            self._exits[rank.rank] = RankExit(rank.rank, host, error=why), self._links[host].silence.heard_at
         if self._launch.launcher:
             self._stop()
 
@@ -216,7 +223,7 @@ class RunningLaunch:
         unfinished = [each.host for each in exits if each.stopped]
         error = self._error or (None if cause else self._mpirun_error)  # mpirun echoes a rank's failure
         if unfinished and not (cause or error or self._stopped):
-            error = f"the job ended before its ranks on {fold(unfinished)} had"
+            error = f"the job ended while its ranks on {fold(unfinished)} were still running"
         return Outcome(
             exits,
             cause=cause,

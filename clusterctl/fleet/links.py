@@ -11,18 +11,19 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from clusterctl.fleet import network
-from clusterctl.fleet.events import NoLease
+from clusterctl.fleet.events import LeaseExpired, NoLease
+from clusterctl.fleet.network import BEAT_S, TICK_S, Silence
+from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError, InputError, UnreachableError, WorkError
 from clusterctl.model.hosts import fold
-from clusterctl.node.guard import LEASE_S
+from clusterctl.model.launch import LEASE_S
 
 T = TypeVar("T")
 
 CANCEL_CHECK_S = 0.25  # a threading.Event cannot be waited for together with something else
+GROUP_SIZE = 64  # hosts whose leases one call renews
+FEW_HOSTS = 8  # so few are renewed directly
 _MOST_REASONS = 8
-BEAT_S = 2.0
-# Counted in beats and not by the clock, so that a controller that was itself held up blames no host.
-_BEATS_TO_LOSS = int(LEASE_S / BEAT_S)
 
 Transport = Callable[..., Future[Any]]  # its future raises ConnectionError when the agent is gone
 
@@ -30,27 +31,30 @@ Transport = Callable[..., Future[Any]]  # its future raises ConnectionError when
 class Link:
     """One lease on one host. Every future that it returns ends: with an answer, or a ClusterctlError."""
 
-    def __init__(self, host: str, transport: Transport, lease: str) -> None:
+    def __init__(self, host: str, agent: str, transport: Transport, mark: str, silence: Silence) -> None:
         self.host = host
+        self.agent = agent  # the name by which other agents reach it
+        self.lease = f"{mark}.{secrets.token_hex(3)}"
+        self.lease_s = LEASE_S
+        self.silence = silence
         self.lost: str | None = None
         self.refused = False  # lost by an answer, not by silence
-        self.heard_at = time.monotonic()
+        self.expired = False  # lost through our own silence
         self._transport = transport
-        self._lease = f"{lease}.{secrets.token_hex(3)}"
         self._lock = threading.Lock()
         self._pending: set[Future[Any]] = set()
         self._offsets: deque[float] = deque(maxlen=32)
-        self._silent_beats = 0
+        self._renewal: Future[Any] | None = None
 
     def send(self, method: str, *args: object) -> Future[Any]:
         answer: Future[Any] = Future()
         with self._lock:
-            if lost := self.lost:
-                answer.set_exception(self._error(lost))
+            if self.lost:
+                answer.set_exception(self._error())
                 return answer
             self._pending.add(answer)
         try:
-            sent = self._transport(method, self._lease, *args)
+            sent = self._transport(method, self.lease, *args)
         except BaseException:
             with self._lock:
                 self._pending.discard(answer)
@@ -58,13 +62,21 @@ class Link:
         sent.add_done_callback(lambda done: self._settle(answer, done))
         return answer
 
-    def beat(self) -> None:
-        if self._silent_beats >= _BEATS_TO_LOSS:
-            self.lose(f"it has not answered for {LEASE_S:.0f} s")
+    def renew(self, lease_s: float, others: "list[Link]") -> None:
+        """Renew this lease, and through this host's agent those of `others`. One call at a time."""
+        if self._renewal and not self._renewal.done():
             return
-        self._silent_beats += 1
+        for link in (self, *others):
+            link.lease_s = lease_s
+
+        def note(answer: Future[list[bool]]) -> None:
+            for link, renewed in () if answer.exception() else zip(others, answer.result(), strict=True):
+                if renewed:
+                    link.silence.heard()
+
         try:
-            self.send("renew")
+            self._renewal = self.send("renew", lease_s, [(link.agent, link.lease) for link in others])
+            self._renewal.add_done_callback(note)
         except Exception as error:  # every wait on every host relies on the next beat
             self.lose(f"cannot send to its agent: {error}")
 
@@ -75,9 +87,9 @@ class Link:
             pending, self._pending = self._pending, set()
         if detach:
             with contextlib.suppress(Exception):  # the lease then expires by itself
-                self._transport("detach", self._lease)
+                self._transport("detach", self.lease)
         for answer in pending:
-            answer.set_exception(self._error(self.lost))
+            answer.set_exception(self._error())
 
     def local_time(self, theirs: float) -> float:
         """A reading of the host's clock, on ours. The quickest recent answer gives the offset."""
@@ -88,11 +100,15 @@ class Link:
         if error is None:
             clock, value = done.result()
             self._offsets.append(time.monotonic() - clock)
+        if isinstance(value, LeaseExpired) and not self.lost:
+            self.expired = True
+            here = paths.short_hostname()
+            value = NoLease(f"clusterctl on {here} was paused or disconnected for over {self.lease_s:g} s")
         if isinstance(error, ConnectionError) or isinstance(value, NoLease):
             self.refused = True
             self.lose(str(value))
             return
-        self.heard_at, self._silent_beats = time.monotonic(), 0
+        self.silence.heard()
         with self._lock:
             if answer not in self._pending:
                 return
@@ -105,56 +121,73 @@ class Link:
         else:
             answer.set_result(value)
 
-    def _error(self, why: str) -> UnreachableError:
-        return UnreachableError(f"lost the host: {why}", where=self.host)
-
-
-class HeadWatch:
-    """Agents answer without the head, until their nodes give up on it a minute later. So it is dialled."""
-
-    def __init__(self, address: str, on_lost: Callable[[], None]) -> None:
-        self.lost: str | None = None
-        self._address, self._on_lost = address, on_lost
-        self._over = threading.Event()
-
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="head-watch", daemon=True).start()
-
-    def stop(self) -> None:
-        self._over.set()
-
-    def _run(self) -> None:
-        ip, _, port = self._address.partition(":")
-        missed = False
-        while not self._over.wait(BEAT_S):
-            problem = network.dial(ip, int(port))
-            if problem and missed:
-                self.lost = f"the cluster's head at {self._address} does not answer ({problem})"
-                self._on_lost()
-                return
-            missed = bool(problem)
+    def _error(self) -> UnreachableError:
+        if self.expired:
+            return LeaseExpired(f"The job was stopped: {self.lost}.")
+        return UnreachableError(f"lost the host: {self.lost}", where=self.host)
 
 
 class Heartbeat:
-    """One thread for all of a fleet's hosts. `watchers` are called on each beat too."""
+    """One thread keeps all of a fleet's leases. `watchers` are called on each tick too."""
 
     def __init__(self) -> None:
         self.links: dict[str, Link] = {}
         self.watchers: set[Callable[[], None]] = set()
+        self.lease_s = LEASE_S
+        self.head_lost: str | None = None
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         self._thread.start()
+
+    def watch_head(self, address: str) -> None:
+        """Agents answer without the head, so it is dialled. Once it is gone for a lease, the jobs end."""
+        threading.Thread(target=self._watch_head, args=[address], name="head-watch", daemon=True).start()
 
     def stop(self) -> None:
         self._over.set()
         self._thread.join(BEAT_S)
 
     def _run(self) -> None:
-        while not self._over.wait(BEAT_S):
+        since_beat_s = 0.0
+        while not self._over.wait(TICK_S):
             for link in list(self.links.values()):
-                link.beat()
+                if link.lost:
+                    link.silence.close()
+                elif link.silence.outlasts(self.lease_s):
+                    link.lose(f"it has not answered for {self.lease_s:g} s", detach=True)
+            if not (since_beat_s := (since_beat_s + TICK_S) % BEAT_S):
+                self._renew([link for link in list(self.links.values()) if not link.lost])
             for watcher in list(self.watchers):
                 watcher()
+        for link in list(self.links.values()):
+            link.silence.close()
+
+    def _renew(self, links: list[Link]) -> None:
+        """One call for each group. A host that missed a beat gets its own, so no lease hangs on another host."""
+        size = GROUP_SIZE if len(links) > FEW_HOSTS else 1
+        for start in range(0, len(links), size):
+            answering = []
+            for link in links[start : start + size]:
+                if link.silence.seconds < 2 * BEAT_S:
+                    answering.append(link)
+                else:
+                    link.renew(self.lease_s, [])
+            if answering:
+                answering[0].renew(self.lease_s, answering[1:])
+
+    def _watch_head(self, address: str) -> None:
+        ip, _, port = address.partition(":")
+        failing_since = None
+        while not self._over.wait(BEAT_S):
+            dialled = time.monotonic()
+            if not (problem := network.dial(ip, int(port), BEAT_S)):
+                failing_since = self.head_lost = None
+                continue
+            failing_since = failing_since or dialled
+            if dialled - failing_since > self.lease_s:
+                self.head_lost = f"the cluster's head at {address} does not answer ({problem})"
+                for link in list(self.links.values()):
+                    link.lose(self.head_lost, detach=True)
 
 
 def by_reason(pairs: Iterable[tuple[str, str]]) -> list[str]:

@@ -1,15 +1,19 @@
 """Addresses and ports: reading them, choosing this host's, and finding out quickly what answers."""
 
 import contextlib
+import errno
 import fcntl
 import socket
 import struct
+import time
 from ipaddress import IPv4Interface
 
 from clusterctl.model.errors import InputError, UnreachableError
 
 DEFAULT_PORT = 6379
-_DIAL_TIMEOUT_S = 3.0
+BEAT_S = 1.0  # how often leases are renewed
+TICK_S = 0.5  # how often silence is counted
+_RECOVERY_S = 1.5  # for ARP and a dial to show that a link is back
 _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
@@ -29,13 +33,58 @@ def resolve(address: str) -> str:
         raise UnreachableError(f"no host is named '{host}'", where=address) from None
 
 
-def dial(ip: str, port: int) -> str | None:
+def dial(ip: str, port: int, timeout_s: float = 3) -> str | None:
     """Why a TCP connection fails, or None when it does not."""
     try:
-        socket.create_connection((ip, port), _DIAL_TIMEOUT_S).close()
+        socket.create_connection((ip, port), timeout_s).close()
     except OSError as error:
-        return (error.strerror or f"no answer in {_DIAL_TIMEOUT_S:.0f} s").lower()
+        return (error.strerror or f"no answer in {timeout_s:g} s").lower()
     return None
+
+
+class Silence:
+    """How long a peer has been silent, and whether that ends a lease. Both of its ends use this.
+
+    After an outage TCP may wait as long again before it resends. So a silent peer's host is dialled: if
+    the network was down and is back, the peer gets that time too. Silence is counted in ticks, not by
+    the clock, so that a process that was itself paused blames nobody.
+    """
+
+    def __init__(self, peer: tuple[str, int] | None) -> None:
+        self._peer = peer
+        self._dial: socket.socket | None = None
+        self.heard()
+
+    def heard(self) -> None:
+        self.heard_at = time.monotonic()
+        self.seconds = self._resend_s = 0.0
+        self._down = False
+
+    def outlasts(self, lease_s: float) -> bool:
+        """Call it every TICK_S."""
+        self.seconds += TICK_S
+        if self._dial:
+            was_down, self._down = self._down, not _answered(self._dial)
+            if was_down and not self._down:
+                self._resend_s = min(2 * (self.seconds + BEAT_S), 4 * lease_s)
+        self.close()
+        if self._peer and self.seconds >= 2 * BEAT_S:
+            with contextlib.suppress(OSError):  # out of file descriptors
+                self._dial = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+                self._dial.connect_ex(self._peer)
+        return self.seconds > max(lease_s + BEAT_S + _RECOVERY_S * self._down, self._resend_s)
+
+    def close(self) -> None:
+        if dial := self._dial:
+            self._dial = None
+            dial.close()
+
+
+def _answered(dial: socket.socket) -> bool:
+    """A refusal counts, since it too has crossed the network."""
+    with contextlib.suppress(OSError):
+        return bool(dial.getpeername())
+    return dial.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNREFUSED
 
 
 def greets(ip: str, port: int, timeout_s: float) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import marshal
 import os
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_PTRACER, _ANYONE = 0x59616D61, ctypes.c_ulong(-1)
 _prctl = libc.prctl
 # All that the guard, the shim or Python itself handles or ignores.
 _CHANGED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ)
@@ -25,7 +27,7 @@ _MAX_DESCRIPTORS = 2
 
 
 class Child:
-    """`spec` has argv, env and cwd, and `bind`: the arguments of `enforce`."""
+    """`spec` has argv, env, cwd and traceable, and `bind`: the arguments of `enforce`."""
 
     def __init__(self, spec: dict[str, Any], stdout: int, stderr: int, *, own_group: bool) -> None:
         self._reports, report = os.pipe()
@@ -75,6 +77,8 @@ def _become(spec: dict[str, Any], stdout: int, stderr: int, report: int) -> None
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
+    if spec["traceable"]:  # under Yama, py-spy could not read the rank otherwise
+        _prctl(_PR_SET_PTRACER, _ANYONE, 0, 0, 0)
     try:
         _enter(spec["cwd"])
         cpus, memory, limits = enforce(*spec["bind"])

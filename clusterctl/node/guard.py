@@ -3,8 +3,9 @@
 It is a subreaper, so whatever a rank leaves behind becomes its child, and it serves one job at a time, so
 every child is that job's. It is two processes, each of which ends the job if the other is killed.
 
-    from the agent   ("spawn", key, spec) with stdout and stderr;  ("renew",);  ("end", linger_s)
-    to the agent     ("exit", key, ending);  ("clean", names of what it stopped, what would not die)
+    from the agent   ("spawn", key, spec) with stdout and stderr;  ("renew", lease_s);
+                     ("end", linger_s, signal, grace_s)
+    to the agent     ("exit", key, ending);  ("clean", names of what it stopped, killed, could not kill)
 """
 
 from __future__ import annotations
@@ -26,8 +27,7 @@ from clusterctl.node.child import Child, receive, send, signal_when_orphaned
 from clusterctl.node.enforce import enforce, libc
 from clusterctl.node.processes import descendants, name_of, signal_all
 
-LEASE_S = 8.0  # with the grace below, a job outlives its controller by 11 s at most
-GRACE_S = 3.0  # from TERM to KILL
+GRACE_S = 3.0  # from TERM to KILL, when the agent has gone
 KILL_WAIT_S = 5.0  # a process that hangs in a driver can outlive KILL
 _PR_SET_CHILD_SUBREAPER = 36
 _FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -42,7 +42,7 @@ class Unbound:
     @classmethod
     def start(cls, spec: dict[str, Any], stdout: int, stderr: int) -> Unbound | None:
         """None when it is bound, or would not start: `Child` then finds out why."""
-        if spec["bind"]:
+        if spec["bind"] or spec["traceable"]:
             return None
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
         try:
@@ -81,33 +81,35 @@ class Guard:
                     return
                 if message[0] == "spawn":
                     self._spawn(message[1], message[2], descriptors)
-                    expiry = time.monotonic() + LEASE_S + 1
                 elif message[0] == "end":
-                    self._tell("clean", *self.end(message[1]))
+                    self._tell("clean", *self.end(*message[1:]))
                     expiry = None
-                elif expiry is not None:
-                    expiry = time.monotonic() + LEASE_S + 1
+                else:
+                    expiry = time.monotonic() + message[1] + 1
             elif expiry is not None and time.monotonic() >= expiry:
                 return
             self._reap()
 
-    def end(self, linger_s: float = 0) -> tuple[list[str], list[str]]:
+    def end(
+        self, linger_s: float = 0, number: int = signal.SIGTERM, grace_s: float = GRACE_S
+    ) -> tuple[list[str], list[str], list[str]]:
         """Leave no process. Those that end by themselves within `linger_s` are not signalled."""
         if self._empty_within(linger_s):
-            return [], []
+            return [], [], []
         me = os.getpid()
         self._stopping = True
         victims = descendants(me)
         stopped = [name_of(pid) for pid in victims]
-        signal_all(victims, signal.SIGTERM)
+        signal_all(victims, number)
         signal_all(victims, signal.SIGCONT)
-        empty = self._empty_within(GRACE_S)
+        empty = self._empty_within(grace_s)
+        killed = [] if empty else [name_of(pid) for pid in descendants(me)]
         deadline = time.monotonic() + KILL_WAIT_S
         while not empty and time.monotonic() < deadline:
             signal_all(descendants(me), signal.SIGKILL)  # again and again: they may be forking
             empty = self._empty_within(0.05)
         self._stopping = False
-        return stopped, [] if empty else [f"{name_of(pid)} (pid {pid})" for pid in descendants(me)]
+        return stopped, killed, [] if empty else [f"{name_of(pid)} (pid {pid})" for pid in descendants(me)]
 
     def _spawn(self, key: int, spec: dict[str, Any], descriptors: list[int]) -> None:
         try:

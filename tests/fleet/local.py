@@ -10,7 +10,7 @@ from pathlib import Path
 from clusterctl.fleet.agent.agent import Agent
 from clusterctl.fleet.cluster import Cluster, Member
 from clusterctl.fleet.fleet import Fleet
-from clusterctl.model.launch import Launch, Outcome, Rank
+from clusterctl.model.launch import LEASE_S, Launch, Outcome, Rank, Stop
 
 
 class LocalAgents:
@@ -26,8 +26,16 @@ class LocalAgents:
         self._fleets.append(Fleet(Cluster(False, "local", members), self, run_id, "a test"))
         return self._fleets[-1]
 
+    share = staticmethod(bytes)
+
+    def name(self, member):
+        return member.name
+
     def reach(self, member):
-        return lambda *args: asyncio.run_coroutine_threadsafe(self._do(member.name, *args), self._loop)
+        return self.find(member.name)
+
+    def find(self, name):
+        return lambda *args: asyncio.run_coroutine_threadsafe(self._do(name, *args), self._loop)
 
     def probe(self, member):
         return None
@@ -46,7 +54,7 @@ class LocalAgents:
 
     async def _do(self, name, *args):
         if name not in self._agents:
-            self._agents[name] = Agent()
+            self._agents[name] = Agent(self.find)
         return await self._agents[name].do(*args)
 
 
@@ -61,7 +69,17 @@ class Ran:
         ).decode()
 
 
-def launch_of(*commands, hosts=None, launcher=None, timeout_s=120, mpirun=None, mpirun_args=(), **settings):
+def launch_of(
+    *commands,
+    hosts=None,
+    launcher=None,
+    timeout_s=120,
+    mpirun=None,
+    mpirun_args=(),
+    stop=Stop(),
+    lease_s=LEASE_S,
+    **settings,
+):
     """A rank for each command: bash text, or an argv."""
     argvs = [("bash", "-c", each) if isinstance(each, str) else tuple(map(str, each)) for each in commands]
     hosts = hosts or "a" * len(argvs)
@@ -69,7 +87,7 @@ def launch_of(*commands, hosts=None, launcher=None, timeout_s=120, mpirun=None, 
         Rank(index, hosts[:index].count(hosts[index]), hosts[index], argv, **settings)
         for index, argv in enumerate(argvs)
     ]
-    return Launch(tuple(ranks), launcher, timeout_s, mpirun, mpirun_args)
+    return Launch(tuple(ranks), launcher, timeout_s, mpirun, mpirun_args, stop, lease_s)
 
 
 def run(fleet, *commands, cancel=None, **settings):

@@ -29,8 +29,7 @@ def test_an_unknown_or_dead_host_fails_unless_skipped(agents, names, message):
         fleet.attach(names)
     attached = fleet.attach(names, skip_unreachable=True)
     assert ([host.name for host in attached.hosts], list(attached.left_out)) == (["gpu1"], names[1:])
-    with pytest.raises(UnreachableError):
-        fleet.attach(names[1:], skip_unreachable=True)
+    assert fleet.attach(names[1:], skip_unreachable=True).hosts == ()
 
 
 def test_calls_answer_or_fail_host_by_host(fleet):

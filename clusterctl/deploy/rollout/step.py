@@ -15,8 +15,7 @@ from clusterctl.deploy.rollout.staging import Target
 from clusterctl.fleet.files.transfer import on_hosts
 from clusterctl.model import paths
 from clusterctl.model.hosts import fold
-from clusterctl.model.launch import Rank
-from clusterctl.node.guard import LEASE_S
+from clusterctl.model.launch import LEASE_S, Rank
 from clusterctl.plan.verb import Done, Runner, Scope, Verb
 from clusterctl.playbook.nodes import Node
 

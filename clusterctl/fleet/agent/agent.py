@@ -9,19 +9,22 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clusterctl.fleet.agent import environment, facts
-from clusterctl.fleet.agent.job import Guards, Job, Site
+from clusterctl.fleet.agent.guards import Guards
+from clusterctl.fleet.agent.job import Job, Site
 from clusterctl.fleet.agent.mpi import MpiJob, remove_stale_folders
-from clusterctl.fleet.events import Ended, Event, MpiPlan, NoLease, Order, Tunnel, TunnelClosed
+from clusterctl.fleet.events import Ended, Event, LeaseExpired, MpiPlan, NoLease, Order, Tunnel, TunnelClosed
+from clusterctl.fleet.links import Transport
 from clusterctl.fleet.locks import HeldLocks
+from clusterctl.fleet.network import BEAT_S, TICK_S, Silence
 from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError, WorkError
 from clusterctl.model.hosts import Host
-from clusterctl.node.guard import LEASE_S
+from clusterctl.model.launch import LEASE_S
 
 if TYPE_CHECKING:
     from clusterctl.topology import Machine
@@ -30,19 +33,25 @@ if TYPE_CHECKING:
 class Lease:
     """All that one controller has on this host. It ends when the controller detaches or falls silent."""
 
-    def __init__(self, site: Site, holder: str) -> None:
+    def __init__(self, site: Site, holder: str, controller: tuple[str, int] | None) -> None:
+        self.seconds = LEASE_S
+        self.silence = Silence(controller)
         self.site = site
         self.locks = HeldLocks(holder)
         self.jobs: dict[str, Job] = {}  # until the controller has heard their last event
         self.running: dict[str, asyncio.Task[None]] = {}
         self.stopped_early: set[str] = set()  # calls may overtake each other
-        self.expiry: asyncio.TimerHandle | None = None
+        self.timer: asyncio.TimerHandle | None = None
 
 
 class Agent:
     """Lives on one event loop. `on_retired` is called when it has been replaced and its last run is over."""
 
-    def __init__(self, on_retired: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, find: Callable[[str], Transport], on_retired: Callable[[], None] | None = None
+    ) -> None:
+        self._find = find
+        self._peers: dict[str, asyncio.Task[Transport]] = {}
         self._on_retired = on_retired
         self._warnings = environment.shed_ray_priority()
         self._env = environment.host_environment()
@@ -62,27 +71,36 @@ class Agent:
         return time.monotonic(), answer
 
     async def attach(
-        self, lease: str, run_id: str, holder: str, name: str, ip: str, labels: Mapping[str, str]
+        self,
+        lease: str,
+        run_id: str,
+        holder: str,
+        name: str,
+        ip: str,
+        labels: Mapping[str, str],
+        controller: tuple[str, int] | None,
     ) -> "tuple[Host, Machine, list[str]]":
         """Take a lease, and look at the host afresh."""
         if self._retired:
             raise NoLease("its agent is being replaced")
         self._retiring = False
         run_dir = Host(name, ip, state_dir=str(paths.host_dir())).run_dir(run_id)
-        self._leases[lease] = Lease(Site(name, self._env, Path(run_dir)), holder)
+        self._leases[lease] = Lease(Site(name, self._env, Path(run_dir)), holder, controller)
         try:
             host, machine = await _in_thread(facts.gather, name, ip, labels, self._env)
         finally:
-            await self.renew(lease)
+            self._tick(lease)
         return host, machine, self._warnings
 
-    async def renew(self, lease: str) -> None:
+    async def renew(self, lease: str, lease_s: float, others: Sequence[tuple[str, str]] = ()) -> list[bool]:
+        """Pass the renewal on to other agents, each with its lease, and say which of them took it in time."""
         held = self._lease(lease)
-        if held.expiry:
-            held.expiry.cancel()
-        held.expiry = asyncio.get_running_loop().call_later(LEASE_S, self._close, lease)
-        for job in held.running:
-            held.jobs[job].guard.renew()
+        held.seconds = lease_s
+        held.silence.heard()
+        passed = [asyncio.create_task(self._pass_on(*other, lease_s)) for other in others]
+        if passed:
+            await asyncio.wait(passed, timeout=BEAT_S / 2)
+        return [each.done() and each.result() for each in passed]
 
     async def detach(self, lease: str) -> None:
         if lease in self._leases:
@@ -94,7 +112,9 @@ class Agent:
 
     async def start(self, lease: str, order: Order) -> list[Event]:
         held = self._lease(lease)
-        job = held.jobs[order.job] = (MpiJob if order.mpi else Job)(order, held.site, self._guards.take())
+        held.seconds = max(held.seconds, order.lease_s)
+        kind = MpiJob if order.launcher == "mpi" else Job
+        job = held.jobs[order.job] = kind(order, held.site, self._guards.take(held.seconds))
         if order.job in held.stopped_early:
             job.stop()
         held.running[order.job] = asyncio.create_task(self._run(held, job))
@@ -154,11 +174,30 @@ class Agent:
         del held.running[job.order.job]
         self._guards.give_back(job.guard)
 
+    async def _pass_on(self, agent: str, lease: str, lease_s: float) -> bool:
+        if agent not in self._peers:
+            self._peers[agent] = asyncio.create_task(_in_thread(self._find, agent))
+        try:
+            send = await self._peers[agent]
+            _, answer = await asyncio.wrap_future(send("renew", lease, lease_s))
+        except Exception:  # the controller then asks that agent itself, and learns why
+            self._peers.pop(agent, None)
+            return False
+        return not isinstance(answer, ClusterctlError)
+
+    def _tick(self, lease: str) -> None:
+        if not (held := self._leases.get(lease)):
+            return
+        if held.silence.outlasts(held.seconds):
+            self._close(lease)
+            return
+        for job in held.running:
+            held.jobs[job].guard.renew(held.seconds)
+        held.timer = asyncio.get_running_loop().call_later(TICK_S, self._tick, lease)
+
     def _lease(self, lease: str) -> Lease:
         if lease not in self._leases:
-            raise NoLease(
-                f"it heard nothing from this controller for {LEASE_S:.0f} s, and ended the run's processes"
-            )
+            raise LeaseExpired("the lease has expired")
         return self._leases[lease]
 
     def _close(self, lease: str) -> asyncio.Task[None]:
@@ -178,8 +217,9 @@ class Agent:
 
 
 async def _wind_up(held: Lease) -> None:
-    if held.expiry:
-        held.expiry.cancel()
+    if held.timer:
+        held.timer.cancel()
+    held.silence.close()
     for job in held.jobs.values():
         job.stop()
     await asyncio.gather(*held.running.values())

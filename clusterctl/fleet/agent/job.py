@@ -1,32 +1,25 @@
 """One host's part of a launch, inside the agent."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
-import itertools
 import os
-import signal
-import socket
-import subprocess
-import sys
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from clusterctl.fleet.agent import environment
+from clusterctl.fleet.agent.evidence import JobEvidence
+from clusterctl.fleet.agent.guards import LOST, Ending, Guard, Leftovers
 from clusterctl.fleet.agent.outbox import Outbox, Pipe
 from clusterctl.fleet.events import Ended, Failed, Order
 from clusterctl.model.errors import ClusterctlError, WorkError
-from clusterctl.model.launch import Rank, RankExit
+from clusterctl.model.launch import OUTPUT_LIMIT_BYTES, OUTPUT_VARIABLE, Rank, RankExit, Stop
 from clusterctl.model.text import resolve
-from clusterctl.node import child, processes
-from clusterctl.node import guard as program
+from clusterctl.model.units import format_duration
 from clusterctl.node.processes import JOB_VARIABLE
 
 LINGER_S = 0.25  # for what a rank leaves to finish by itself, such as the tee of a process substitution
@@ -84,31 +77,37 @@ class Job:
         self._stderr: dict[int, Pipe] = {}
         self._sourced: dict[tuple[tuple[str, ...], str], Mapping[str, str]] = {}
         self._over = asyncio.Event()
-        self._linger_s = 0.0
+        self.linger_s = 0.0  # above zero when the ranks have ended by themselves
+        self._evidence = JobEvidence(site.run_dir, order.job)
 
     async def run(self) -> None:
         starting = asyncio.create_task(self._start_or_explain())
         await self._over.wait()
         starting.cancel()
-        stopped, stuck = await self.guard.end(self.order.job, self._linger_s)
-        self.release()
+        stop = Stop() if self.linger_s else self.order.stop
+        left = await self.end(stop)
+        self._evidence.release()
         self.outbox.drain()
-        if stuck:
-            self.error = f"still there after SIGKILL, probably stuck in a driver: {', '.join(stuck)}"
+        if left.stuck:
+            self.error = f"still there after SIGKILL, probably stuck in a driver: {', '.join(left.stuck)}"
         elif not self.guard.alive:  # MPI ranks took the guard's parting signal for mpirun's
             for rank in self.order.ranks:
                 ending = self.endings.setdefault(rank.rank, {"stopped": True})
                 if ending.get("stopped"):
                     ending.update(code=None, error=LOST, stopped=False)
         warnings = []
-        if stopped and self._linger_s:
-            names = (name if count == 1 else f"{count} x {name}" for name, count in Counter(stopped).items())
-            warnings.append(f"stopped what the step left running: {', '.join(names)}")
+        if left.stopped and self.linger_s:
+            warnings.append(f"stopped what the step left running: {_counted(left.stopped)}")
+        elif left.killed:
+            warnings.append(
+                f"sent SIGKILL to {_counted(left.killed)}, still running {format_duration(stop.grace_s)} "
+                f"after SIG{stop.signal}. To allow more time, set `stop: {{grace: ...}}`."
+            )
         self.outbox.put(Ended(tuple(map(self._exit, self.order.ranks)), tuple(warnings), self.error))
 
     def stop(self, linger_s: float = 0) -> None:
         if not self._over.is_set():
-            self._linger_s = linger_s
+            self.linger_s = linger_s
             self._over.set()
 
     async def start(self) -> None:
@@ -116,8 +115,8 @@ class Job:
             self.spawn(spec, self.pipes(rank), partial(self.rank_ended, rank))
             await asyncio.sleep(0)  # hear the guard out, or with many ranks both of us could block writing
 
-    def release(self) -> None:
-        """Called once no process is left."""
+    async def end(self, stop: Stop) -> Leftovers:
+        return await self.guard.end(self.order.job, self.linger_s, stop)
 
     def rank_ended(self, rank: int, ending: Ending) -> None:
         self.endings[rank] = ending
@@ -171,12 +170,14 @@ class Job:
 
     async def _spec(self, rank: Rank) -> Spec:
         cwd = self.site.folder(rank.cwd)
-        env = environment.edited(await self._base(rank.source, cwd), rank.env)
-        env.update({"PWD": cwd, JOB_VARIABLE: self.order.job})
+        base = await self._base(rank.source, cwd)
+        ours = self._evidence.defaults(rank.rank, environment.edited(base, rank.env), wrapped=bool(rank.wrap))
+        env = environment.edited({**ours, **base}, rank.env)
+        env.update({"PWD": cwd, JOB_VARIABLE: self.order.job, OUTPUT_VARIABLE: str(self._output_file(rank))})
         bound = rank.binding
         node = bound.numa if bound.memory_node is None else bound.memory_node
         bind = tuple(bound.cpus), bound.memory, node, dict(rank.limits)
-        spec = unbound((*rank.wrap, *rank.argv), env, cwd)
+        spec = unbound((*rank.wrap, *rank.argv), env, cwd) | {"traceable": bool(self.order.launcher)}
         return {**spec, "bind": bind} if bound.cpus or bound.memory != "none" or rank.limits else spec
 
     async def _base(self, scripts: tuple[str, ...], cwd: str) -> Mapping[str, str]:
@@ -197,113 +198,28 @@ class Job:
         ending: Ending = dict(self.endings.get(rank.rank) or {"stopped": True})
         at = ending.pop("at", time.monotonic())
         tail = self._stderr[rank.rank].tail if rank.rank in self._stderr else ""
-        return RankExit(rank.rank, rank.host, stderr_tail=tail, **ending), at
+        return RankExit(
+            rank.rank, rank.host, stderr_tail=tail, written=_take(self._output_file(rank)), **ending
+        ), at
+
+    def _output_file(self, rank: Rank) -> Path:
+        return self.site.run_dir / f".output-{self.order.job}-{rank.rank}"
+
+
+def _take(path: Path) -> bytes:
+    """Read and remove it. Most ranks never make it, and one might make a pipe of it."""
+    data = b""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                data = file.read(OUTPUT_LIMIT_BYTES + 1)
+        path.unlink()
+    return data
+
+
+def _counted(names: Sequence[str]) -> str:
+    return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in Counter(names).items())
 
 
 def unbound(argv: tuple[str, ...], env: Mapping[str, str], cwd: str) -> Spec:
-    return {"argv": tuple(map(str, argv)), "env": dict(env), "cwd": cwd, "bind": ()}
-
-
-Ending = dict[str, Any]  # the fields of a RankExit that a guard or a shim knows, and `at`: when
-
-LOST = "the guard of this job was killed, or the agent stalled for longer than the lease"
-
-
-class Guard:
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-I", "-S", program.__file__],
-                stdin=theirs.fileno(),
-                cwd="/",
-                env=env,
-                start_new_session=True,  # Ray kills a dead worker's process group
-            )
-        threading.Thread(target=process.wait, daemon=True).start()
-        self._socket.settimeout(program.LEASE_S)
-        self._keys = itertools.count()
-        self._running: dict[int, Callable[[Ending], None]] = {}
-        self._clean: asyncio.Future[tuple[list[str], list[str]]] | None = None
-        self.alive = True
-        self._loop.add_reader(self._socket, self._receive)
-
-    def spawn(self, spec: dict[str, Any], pipes: tuple[int, int], on_exit: Callable[[Ending], None]) -> None:
-        key = next(self._keys)
-        self._running[key] = on_exit
-        self._send(("spawn", key, spec), pipes)
-
-    def renew(self) -> None:
-        self._send(("renew",))
-
-    async def end(self, job: str, linger_s: float) -> tuple[list[str], list[str]]:
-        """End the job's processes. Returns the names of those it had to stop, and of any that stay."""
-        self._clean = clean = self._loop.create_future()
-        self._send(("end", linger_s))
-        limit_s = linger_s + program.GRACE_S + program.KILL_WAIT_S + program.LEASE_S
-        overdue = self._loop.call_later(limit_s, self.close)
-        stopped, stuck = await clean
-        overdue.cancel()
-        if not self.alive:
-            stuck = await asyncio.to_thread(_kill_marked, job)
-        elif stuck:
-            self._running.clear()
-            self.close()  # they would count as the next job's
-        return stopped, stuck
-
-    def close(self) -> None:
-        if self.alive:
-            self.alive = False
-            self._loop.remove_reader(self._socket)
-            self._socket.close()
-        while self._running:
-            self._running.popitem()[1]({"code": None, "error": LOST, "at": time.monotonic()})
-        if self._clean and not self._clean.done():
-            self._clean.set_result(([], []))
-
-    def _send(self, message: object, descriptors: tuple[int, ...] = ()) -> None:
-        try:
-            child.send(self._socket, message, descriptors)
-        except OSError:
-            self.close()
-
-    def _receive(self) -> None:
-        match child.receive(self._socket)[0]:
-            case ("exit", key, ending):
-                self._running.pop(key)(ending)
-            case ("clean", stopped, stuck) if self._clean:
-                self._clean.set_result((stopped, stuck))
-            case _:
-                self.close()
-
-
-class Guards:
-    """One guard is resident. Jobs that overlap get one each, kept until the host falls idle."""
-
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._env = env
-        self._idle = [Guard(env)]
-
-    def take(self) -> Guard:
-        while self._idle:
-            if (guard := self._idle.pop()).alive:
-                return guard
-        return Guard(self._env)
-
-    def give_back(self, guard: Guard) -> None:
-        self._idle.append(guard)
-
-    def trim(self, keep: int = 1) -> None:
-        self._idle = [guard for guard in self._idle if guard.alive]
-        while len(self._idle) > keep:
-            self._idle.pop().close()
-
-
-def _kill_marked(job: str) -> list[str]:
-    """The last resort, for when both of a guard's processes were killed at once."""
-    deadline = time.monotonic() + program.KILL_WAIT_S
-    while (pids := processes.marked(job)) and time.monotonic() < deadline:
-        processes.signal_all(pids, signal.SIGKILL)
-        time.sleep(0.05)
-    return [f"{processes.name_of(pid)} (pid {pid})" for pid in pids]
+    return {"argv": tuple(map(str, argv)), "env": dict(env), "cwd": cwd, "bind": (), "traceable": False}

@@ -6,20 +6,22 @@ program the shim (node/shim.py). mpirun and its daemons run under the guard like
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import shlex
 import shutil
 import signal
 import socket
+import struct
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from clusterctl.fleet.agent import facts, mpirun
-from clusterctl.fleet.agent.job import Ending, Guard, Job, Site, Spec, unbound
+from clusterctl.fleet.agent.guards import Ending, Guard, Leftovers
+from clusterctl.fleet.agent.job import Job, Site, Spec, unbound
 from clusterctl.fleet.agent.outbox import Pipe
 from clusterctl.fleet.events import (
     Event,
@@ -35,7 +37,8 @@ from clusterctl.fleet.events import (
 )
 from clusterctl.model import paths
 from clusterctl.model.errors import WorkError
-from clusterctl.node import child
+from clusterctl.model.launch import Stop
+from clusterctl.node import child, processes
 
 START_TIMEOUT_S = 120.0
 _FOLDER_PREFIX = "mpi-"
@@ -60,6 +63,7 @@ class MpiJob(Job):
         self._bound: dict[int, Ending] = {}  # every rank that has started
         self._stopped_at: float | None = None
         self._overdue: asyncio.TimerHandle | None = None
+        self._launchers: list[asyncio.Future[None]] = []  # mpirun and its daemons; done once they end
 
     async def start(self) -> None:
         self._specs = await self.specs()
@@ -84,7 +88,7 @@ class MpiJob(Job):
         self.outbox.put(Ready(self._mpi))
 
     def receive(self, message: MpiPlan | Tunnel | TunnelClosed) -> None:
-        if self._stopped_at is not None:
+        if self._stopped_at is not None and not isinstance(message, TunnelClosed):
             return
         try:
             match message:
@@ -111,7 +115,24 @@ class MpiJob(Job):
         elif ending["stopped"] or len(self.endings) == len(self._specs):
             self.outbox.put(RanksDone(killed=ending["stopped"]))
 
-    def release(self) -> None:
+    async def end(self, stop: Stop) -> Leftovers:
+        """A step's own signal and grace are for the ranks alone: mpirun would kill them at once."""
+        late: list[str] = []
+        if stop != Stop() and self._launchers and self._bound:
+            processes.signal_all(self._rank_pids(), signal.Signals[f"SIG{stop.signal}"])
+            # Not only until this host's ranks end: ending a daemon would end those of the other hosts.
+            await asyncio.wait(self._launchers, timeout=stop.grace_s)
+            late = [processes.name_of(pid) for pid in self._rank_pids()]
+            processes.signal_all(self._rank_pids(), signal.SIGKILL)
+        left = await super().end(Stop())
+        self._release()
+        return dataclasses.replace(left, killed=late or left.killed)
+
+    def _rank_pids(self) -> list[int]:
+        credentials = (shim.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12) for shim in self._shims)
+        return [pid for each in credentials for pid in processes.descendants(struct.unpack("3i", each)[0])]
+
+    def _release(self) -> None:
         for shim in list(self._shims):
             shim.settimeout(0)
             while shim in self._shims:
@@ -121,6 +142,7 @@ class MpiJob(Job):
             self._listener.close()
         if self._tunnels:
             self._tunnels.close()
+            self._tunnels = None
         if self._overdue:
             self._overdue.cancel()
         if self._folder:
@@ -138,7 +160,13 @@ class MpiJob(Job):
         pipes = self.pipes(None)
         cwd = self._specs[self.order.ranks[0].rank]["cwd"]
         spec = unbound(argv, self._launcher_env | settings, cwd)
-        self.spawn(spec, pipes, partial(self._launcher_ended, what, pipes, then))
+        self._launchers.append(ended := self._loop.create_future())
+
+        def on_exit(ending: Ending) -> None:
+            self._launcher_ended(what, pipes, then, ending)
+            ended.set_result(None)
+
+        self.spawn(spec, pipes, on_exit)
 
     def _launcher_ended(self, what: str, pipes: tuple[Pipe, Pipe], then: Event, ending: Ending) -> None:
         if ending["code"] == 0 or ending.get("stopped"):

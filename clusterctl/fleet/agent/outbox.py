@@ -8,6 +8,7 @@ import fcntl
 import os
 import sys
 import termios
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -74,8 +75,8 @@ class Outbox:
                 pipe.read()
 
     def open(self, rank: int | None, stream: Stream) -> "Pipe":
-        """A pipe whose lines become output events."""
-        return Pipe(self, lambda data: self.put(Output(self.host, rank, stream, data)))
+        """A pipe whose lines become output events. The controller turns their times into its own."""
+        return Pipe(self, lambda data: self.put(Output(self.host, rank, stream, data, time.monotonic())))
 
     def drain(self) -> None:
         for pipe in list(self.pipes):

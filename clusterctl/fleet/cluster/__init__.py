@@ -12,7 +12,7 @@ For those who build on it:
   When a node stops, whatever descends from it has five seconds to end, and is then killed.
 """
 
-from clusterctl.fleet.cluster.connection import Cluster, connect
+from clusterctl.fleet.cluster.connection import Cluster, connect, shared_state
 from clusterctl.fleet.cluster.members import Member
 
-__all__ = ["Cluster", "Member", "connect"]
+__all__ = ["Cluster", "Member", "connect", "shared_state"]

@@ -10,19 +10,19 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from clusterctl.fleet import network
 from clusterctl.fleet.cluster import members, membership
 from clusterctl.fleet.cluster.members import Member
 from clusterctl.fleet.ray import client
+from clusterctl.fleet.ray.head import Head
 from clusterctl.fleet.ray.node import NodeSpec, RayNode, describe_end
 from clusterctl.model import paths
-from clusterctl.model.errors import InputError, UnreachableError, suggest
+from clusterctl.model.errors import UnreachableError
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,8 @@ class Cluster:
     address: str
     # Those that take work, in natural order: with the dead, without those that left or only control.
     members: Mapping[str, Member]
+    shared: Head | None = None  # None when embedded
+    local: Member | None = None  # this host
 
 
 @contextlib.contextmanager
@@ -56,32 +58,37 @@ def choose_address(address: str | None) -> str | None:
 
 
 @contextlib.contextmanager
-def head_client(address: str) -> Iterator[Any]:
-    """Ray's client of a running head. Unlike `connect`, it needs no node on this host."""
+def shared_state(given: str | None) -> Iterator[Head]:
+    """The head of the chosen cluster. Unlike `connect`, it needs no node on this host."""
+    if not (address := choose_address(given)):
+        raise UnreachableError(
+            "this host has joined no cluster, so playbooks run on it alone",
+            hint="start one with `clusterctl up`, or name one with --address",
+        )
     token = membership.find_token(address)
     network.check_listening(address)
     # Any bare ray.init() leaves a token of Ray's behind, and a head that asks for none refuses one.
     if not token and (rays := membership.find_ray_token()) and not _is_open(address):
         token = rays
     with client.loaded(token):
-        yield client.gcs_client(address)
+        yield Head(address)
 
 
 def _is_open(address: str) -> bool:
     with client.loaded(None), contextlib.suppress(UnreachableError):
-        client.gcs_client(address)
+        Head(address)
         return True
     return False
 
 
 @contextlib.contextmanager
 def _attached(address: str) -> Iterator[Cluster]:
-    with head_client(address) as gcs:
-        client.check_versions(gcs, address)
-        nodes = client.node_table(gcs, address)
-        workers = _workers(members.read(gcs, nodes))
-        with client.driver(address, _local_node(nodes, address), code_path=[]):
-            yield Cluster(False, address, workers)
+    with shared_state(address) as head:
+        head.check_versions()
+        nodes = head.nodes()
+        hosts, node = members.read(head, nodes), _local_node(nodes, address)
+        with client.driver(address, node, code_path=[]):
+            yield Cluster(False, address, members.workers(hosts), head, *members.latest([node]).values())
 
 
 @contextlib.contextmanager
@@ -93,13 +100,9 @@ def _embedded() -> Iterator[Cluster]:
         node.start_gcs()
         with client.loaded(token):
             address = node.await_gcs()
-            nodes = client.node_table(node.start_raylet(address), address)
+            nodes = node.start_raylet(address).nodes()
             with client.driver(address, nodes[0], code_path=[str(client.PACKAGE.parent)]):
                 yield Cluster(True, address, members.latest(nodes))
-
-
-def _workers(hosts: Mapping[str, Member]) -> dict[str, Member]:
-    return {name: each for name, each in hosts.items() if not (each.left or each.controller_only)}
 
 
 def _sweep(runtime_dir: Path) -> None:
@@ -127,67 +130,3 @@ def _local_node(nodes: list[Any], address: str) -> Any:
         where=address,
         hint=f"run this on a host of the cluster, or first `clusterctl join {address} --controller-only`",
     )
-
-
-State = Literal["alive", "unreachable", "dead", "left"]
-
-
-@dataclass(frozen=True, slots=True)
-class Census:
-    address: str
-    hosts: tuple[tuple[Member, State], ...]
-    authenticated: bool
-
-    @property
-    def ready(self) -> int:
-        """How many hosts could take work now."""
-        return sum(state == "alive" and not member.controller_only for member, state in self.hosts)
-
-
-def take_census(
-    address: str | None, *, forget: Sequence[str] = (), at_least: int = 0, wait_s: float = 0
-) -> Census:
-    """Tries again for `wait_s`, while there is no cluster or it has fewer ready hosts than `at_least`."""
-    deadline = time.monotonic() + wait_s
-    while True:
-        try:
-            census = _take(address, forget)
-            if census.ready >= at_least or time.monotonic() >= deadline:
-                return census
-        except UnreachableError:
-            if time.monotonic() >= deadline:
-                raise
-        time.sleep(0.5)
-
-
-def _take(given: str | None, forget: Sequence[str]) -> Census:
-    address = choose_address(given)
-    if not address:
-        raise UnreachableError(
-            "this host has joined no cluster, so playbooks run on it alone",
-            hint="start one with `clusterctl up`, or name one with --address",
-        )
-    with head_client(address) as gcs:
-        nodes = client.node_table(gcs, address)
-        _forget(gcs, members.latest(nodes), forget)
-        hosts = list(members.read(gcs, nodes).values())
-        authenticated = client.has_token()
-    with ThreadPoolExecutor(64) as pool:
-        return Census(address, tuple(zip(hosts, pool.map(_state, hosts), strict=True)), authenticated)
-
-
-def _forget(gcs: Any, known: dict[str, Member], names: Sequence[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise InputError(f"the cluster has no host '{name}'", where="--forget", hint=suggest(name, known))
-        if known[name].alive:
-            raise InputError(f"{name} is not dead", where="--forget", hint="run `clusterctl down` on it")
-    for name in names:
-        members.forget(gcs, known[name])
-
-
-def _state(member: Member) -> State:
-    """The head takes up to a minute to give up on a host, so each is dialled too."""
-    if not member.alive:
-        return "left" if member.left else "dead"
-    return "unreachable" if network.dial(member.ip, member.port) else "alive"

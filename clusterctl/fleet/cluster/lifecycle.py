@@ -17,6 +17,7 @@ from clusterctl.fleet import network
 from clusterctl.fleet.cluster import members, membership
 from clusterctl.fleet.cluster.membership import Membership, Settings
 from clusterctl.fleet.ray import client
+from clusterctl.fleet.ray.head import Head
 from clusterctl.fleet.ray.node import NodeSpec, Ports, RayNode, describe_end
 from clusterctl.model import paths
 from clusterctl.model.errors import InputError, UnreachableError, WorkError
@@ -85,7 +86,7 @@ def join(address: str, request: Request, wait_s: float = 0) -> Started:
         if network.is_loopback(ip) and not network.is_loopback(head_ip):
             raise InputError(f"the head cannot reach this host at {ip}", where="--ip")
         with client.loaded(token):
-            nodes = client.node_table(client.gcs_client(address), address)
+            nodes = Head(address).nodes()
         live = [node for node in nodes if node.state == node.ALIVE]
         if like and like.running and any(node.node_id.hex() == like.node_id for node in live):
             return _unchanged(like, request, address, ip)

@@ -12,11 +12,9 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clusterctl.fleet.cluster import members
 from clusterctl.model import paths
 from clusterctl.model.errors import InputError
 from clusterctl.model.text import read_text
@@ -164,8 +162,6 @@ def _write_private(path: Path, text: str) -> None:
 
 
 _MIN_PORTS = 16  # two for the node, and one for each agent and each controller
-_WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
-_LABEL = re.compile(rf"((?:[a-z0-9.-]{{1,253}}/)?{_WORD})=({_WORD})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,19 +172,6 @@ class Settings:
     controller_only: bool = False
     first_port: int = 0  # 0: any
     last_port: int = 0
-
-
-def parse_labels(texts: Sequence[str]) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for text in texts:
-        if not (match := _LABEL.fullmatch(text)):
-            hint = "write KEY=VALUE, each up to 63 letters and digits, with - _ or . inside"
-            raise InputError(f"'{text}' is not a label", where="--label", hint=hint)
-        if text.startswith(members.RESERVED_PREFIXES):
-            raise InputError(f"'{match[1]}' has a reserved prefix", where="--label")
-        if labels.setdefault(match[1], match[2]) != match[2]:
-            raise InputError(f"'{match[1]}' is given two values", where="--label")
-    return labels
 
 
 def parse_ports(text: str | None) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clusterctl.fleet import network
 from clusterctl.fleet.cluster import Cluster, Member
+from clusterctl.fleet.links import Transport
 from clusterctl.fleet.ray.client import code_digest, sources
 
 _MOST_CALLS = 1000  # at once, on one agent: each running job keeps one waiting
@@ -40,10 +41,11 @@ def _actor_class() -> type:
         async def do(self, method: str, *args: object) -> Any:
             if self._agent is None:  # only here is the event loop running
                 from clusterctl.fleet.agent.agent import Agent
+                from clusterctl.fleet.ray.actor import find
 
                 me = ray.get_runtime_context().current_actor
                 # The delay lets the answer to the last call get out.
-                self._agent = Agent(on_retired=lambda: threading.Timer(0.2, ray.kill, [me]).start())
+                self._agent = Agent(find, on_retired=lambda: threading.Timer(0.2, ray.kill, [me]).start())
             return await self._agent.do(method, *args)
 
     return AgentActor
@@ -57,9 +59,11 @@ class Actors:
         self._remote: Any = ray.remote(_actor_class())
         self._sources: object = None
 
-    def reach(self, member: Member) -> Any:
-        """A function that sends a call to the host's agent, and returns a future of the answer."""
-        lasting = {"name": _name(member), "lifetime": "detached", "get_if_exists": True}
+    def name(self, member: Member) -> str:
+        return f"agent-{member.node_id}-{code_digest()}"
+
+    def reach(self, member: Member) -> Transport:
+        lasting = {"name": self.name(member), "lifetime": "detached", "get_if_exists": True}
         handle = self._remote.options(
             num_cpus=0,
             max_concurrency=_MOST_CALLS,
@@ -81,11 +85,12 @@ class Actors:
         for name in listed:
             kind, _, rest = name.partition("-")
             member = nodes.get(rest.partition("-")[0])
-            if kind == "agent" and member and name != _name(member):
+            if kind == "agent" and member and name != self.name(member):
                 with contextlib.suppress(ValueError):  # it has just left
-                    _send(ray.get_actor(name), ("retire",))
+                    find(name)("retire")
 
-    def share(self, data: bytes) -> object:
+    @staticmethod
+    def share(data: bytes) -> object:
         return ray.put(pickle.PickleBuffer(data))  # read in place on each host, where bytes would be copied
 
     def _code_for(self, member: Member) -> object:
@@ -97,8 +102,10 @@ class Actors:
         return self._sources
 
 
-def _name(member: Member) -> str:
-    return f"agent-{member.node_id}-{code_digest()}"
+def find(name: str) -> Transport:
+    """The way to a running agent. It asks the head, so it may block."""
+    handle = ray.get_actor(name)
+    return lambda *args: _send(handle, args)
 
 
 def _send(handle: Any, args: tuple[object, ...]) -> Future[Any]:

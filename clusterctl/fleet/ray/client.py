@@ -40,7 +40,6 @@ _DRIVER_SETTINGS = {
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "GRPC_VERBOSITY": "NONE",
 }
-REQUEST_TIMEOUT_S = 30
 NAMESPACE = "clusterctl"
 _GREETING_TIMEOUT_S = 20
 _DISCONNECT_TIMEOUT_S = 5
@@ -98,65 +97,8 @@ def _import() -> type[Exception]:
     return ray.exceptions.RayError
 
 
-def gcs_client(address: str) -> Any:
-    """A client of the head's metadata service. Needs `loaded`."""
-    import ray
-
-    core: Any = ray._raylet
-    try:
-        with hushed():
-            client = core.GcsClient(address=address)
-            session_name(client)
-    except ray.exceptions.AuthenticationError:
-        hint = "set CLUSTERCTL_TOKEN to what is in the token file that `clusterctl up` named on the head"
-        if not has_token():
-            raise UnreachableError("the cluster needs a token", where=address, hint=hint) from None
-        hint += "; unset it for a Ray cluster that has no token"
-        raise UnreachableError("the cluster refused the token", where=address, hint=hint) from None
-    except ray.exceptions.RayError:
-        raise UnreachableError("something listens there, but no Ray head answers", where=address) from None
-    return client
-
-
 def has_token() -> bool:
     return "RAY_AUTH_TOKEN" in os.environ
-
-
-def session_name(client: Any) -> str:
-    """Empty while the head is still starting."""
-    return str(
-        (client.internal_kv_get(b"session_name", b"session", timeout=REQUEST_TIMEOUT_S) or b"").decode()
-    )
-
-
-def node_table(client: Any, address: str) -> list[Any]:
-    """Ray's record of each node that it has seen, oldest first."""
-    import ray
-
-    try:
-        nodes = client.get_all_node_info(timeout=REQUEST_TIMEOUT_S).values()
-    except ray.exceptions.RayError:
-        raise UnreachableError("the head does not answer", where=address) from None
-    return sorted(nodes, key=lambda node: node.start_time_ms)
-
-
-def check_versions(client: Any, address: str) -> None:
-    import platform
-
-    import ray
-    from ray._common.usage import usage_lib
-
-    library: Any = usage_lib
-    if not (theirs := library.get_cluster_metadata(client)):
-        return
-    ours = ray.__version__, platform.python_version()
-    head = theirs["ray_version"], theirs["python_version"]
-    if head[0] != ours[0] or head[1].split(".")[:2] != ours[1].split(".")[:2]:
-        raise UnreachableError(
-            "the cluster runs Ray {} on Python {}, and this is Ray {} on Python {}".format(*head, *ours),
-            where=address,
-            hint="every host needs the same Ray, and the same minor version of Python",
-        )
 
 
 @contextlib.contextmanager

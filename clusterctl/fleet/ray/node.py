@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from clusterctl.fleet import network
 from clusterctl.fleet.agent import environment
 from clusterctl.fleet.ray import client
+from clusterctl.fleet.ray.head import Head
 from clusterctl.model.errors import UnreachableError, WorkError
 
 T = TypeVar("T")
@@ -62,7 +63,6 @@ class RayNode:
 
     def await_gcs(self, port: int = 0) -> str:
         """The head's address. Needs `client.loaded`."""
-        from ray._common.usage import usage_lib
 
         def listening() -> int:
             if port:
@@ -71,31 +71,28 @@ class RayNode:
             return int(path.read_text() or 0) if path.exists() else 0
 
         address = f"{self.spec.ip}:{self._await(listening, 'the head')}"
-        gcs = self._await(lambda: client.gcs_client(address), "the head", 0.1)
-        library: Any = usage_lib
-        library.put_cluster_metadata(gcs, ray_init_cluster=False)  # versions, for those who join
-        gcs.internal_kv_put(b"session_name", SESSION.encode(), True, b"session")
+        self._await(lambda: Head(address), "the head", 0.1).open_session(SESSION)
         return address
 
-    def start_raylet(self, address: str) -> Any:
-        """Returns the head's client once the raylet is a member. Needs `client.loaded`."""
-        gcs = self._await(lambda: client.gcs_client(address), "the head", 0.1)
-        session = self._await(lambda: client.session_name(gcs), "the head", 0.1)
-        client.check_versions(gcs, address)
+    def start_raylet(self, address: str) -> Head:
+        """Returns once the raylet is a member. Needs `client.loaded`."""
+        head = self._await(lambda: Head(address), "the head", 0.1)
+        session = self._await(head.session_name, "the head", 0.1)
+        head.check_versions()
         if session != SESSION:
             raise WorkError(
                 "`clusterctl up` did not start this cluster",
                 where=address,
                 hint="add this host with `ray start --address`, then give clusterctl --address",
             )
-        self._order(self._commands.raylet(address, gcs.cluster_id.hex(), head=self._head))
+        self._order(self._commands.raylet(address, head.cluster_id, head=self._head))
         wanted = bytes.fromhex(self.node_id)
         self._await(
-            lambda: any(node.node_id == wanted for node in client.node_table(gcs, address)),
+            lambda: any(node.node_id == wanted for node in head.nodes()),
             "the raylet",
             period_s=0.01 if self._head else 0.1,
         )
-        return gcs
+        return head
 
     def failure(self) -> str | None:
         """Why the node has stopped, with the last errors in its logs; None while it runs."""
