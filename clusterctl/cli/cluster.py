@@ -14,7 +14,7 @@ from clusterctl.cli.output import STATUS_STYLES, Terminal, json_option, print_js
 from clusterctl.fleet.cluster import lifecycle, members, membership, nodes
 from clusterctl.fleet.cluster.ssh import Reply, Ssh
 from clusterctl.model.errors import UnreachableError, WorkError
-from clusterctl.model.hosts import fold
+from clusterctl.model.hosts import HostNames, fold
 from clusterctl.model.paths import short_hostname
 from clusterctl.model.text import decode
 
@@ -186,7 +186,7 @@ def _request(
 
 
 def _is_here(name: str) -> bool:
-    return name.partition(".")[0] == short_hostname()
+    return bool(HostNames([short_hostname()]).find(name))
 
 
 def _started_json(started: lifecycle.Started) -> dict[str, Any]:

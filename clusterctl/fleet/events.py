@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from clusterctl.model.errors import UnreachableError
-from clusterctl.model.launch import LEASE_S, Launcher, Output, Rank, RankExit, Stop
+from clusterctl.model.launch import Launcher, Output, Rank, RankExit, Stop
 
 
 class NoLease(UnreachableError):
@@ -20,11 +20,11 @@ class Order:
 
     job: str
     ranks: tuple[Rank, ...]
-    launcher: Launcher | None = None
-    mpirun: str | None = None
-    alone: bool = False  # no other host takes part
-    stop: Stop = Stop()
-    lease_s: float = LEASE_S
+    launcher: Launcher | None
+    mpirun: str | None
+    alone: bool  # no other host takes part
+    stop: Stop
+    lease_s: float
 
 
 @dataclass(frozen=True, slots=True)

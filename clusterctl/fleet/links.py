@@ -163,7 +163,7 @@ class Heartbeat:
             link.silence.close()
 
     def _renew(self, links: list[Link]) -> None:
-        """One call for each group. A host that missed a beat gets its own, so no lease hangs on another host."""
+        """One call for each group. A host that missed a beat gets its own, in case its relay has failed."""
         size = GROUP_SIZE if len(links) > FEW_HOSTS else 1
         for start in range(0, len(links), size):
             answering = []

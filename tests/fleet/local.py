@@ -76,7 +76,7 @@ def launch_of(
     timeout_s=120,
     mpirun=None,
     mpirun_args=(),
-    stop=Stop(),
+    stop=None,
     lease_s=LEASE_S,
     **settings,
 ):
@@ -87,7 +87,7 @@ def launch_of(
         Rank(index, hosts[:index].count(hosts[index]), hosts[index], argv, **settings)
         for index, argv in enumerate(argvs)
     ]
-    return Launch(tuple(ranks), launcher, timeout_s, mpirun, mpirun_args, stop, lease_s)
+    return Launch(tuple(ranks), launcher, timeout_s, mpirun, mpirun_args, stop or Stop(), lease_s)
 
 
 def run(fleet, *commands, cancel=None, **settings):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -11,9 +11,11 @@ from clusterctl.fleet import network
 from clusterctl.fleet.cluster import members
 from clusterctl.fleet.cluster.connection import shared_state
 from clusterctl.fleet.cluster.members import Member
+from clusterctl.fleet.names import match
 from clusterctl.fleet.ray import client
 from clusterctl.fleet.ray.head import Head
 from clusterctl.model.errors import InputError, UnreachableError, suggest
+from clusterctl.playbook.hosts import parse_hosts
 
 State = Literal["alive", "unreachable", "dead", "left"]
 
@@ -104,24 +106,19 @@ def forget(address: str | None, hosts: str) -> None:
 
 def select(known: Mapping[str, Member], hosts: str) -> list[Member]:
     """Drained hosts are matched too, and a host that has left only by its name."""
-    from clusterctl.fleet.names import match
-    from clusterctl.playbook.hosts import parse_hosts
-
     selector = parse_hosts(hosts)
-    listed = (each for each in known.values() if selector.names or not each.left)
-    names = match(selector, {each.name: replace(each, drain=None) for each in listed})
+    listed = {name: each for name, each in known.items() if selector.names or not each.left}
+    names = match(selector, listed, drained=True)
     if unknown := next((name for name in names if name not in known), None):
         raise InputError(f"the cluster has no host '{unknown}'", hint=suggest(unknown, known))
     return [known[name] for name in names]
 
 
 def ssh_names(hosts: str, *, joined: bool) -> list[str]:
-    """Names stay as they were typed, for ssh. Only hosts that have `joined` can be chosen by label or `all`."""
-    from clusterctl.playbook.hosts import parse_hosts
-
+    """Names stay as typed, for ssh. Only hosts that have `joined` can be chosen by label or `all`."""
     selector = parse_hosts(hosts)
-    if selector.names and not selector.labels:
-        return list(selector.names)
+    if selector.names and not any(each.labels for each in (selector, *selector.without.values())):
+        return match(selector, {})
     if not joined:
         raise InputError("up needs hosts by name, range or hostfile", hint="write it like 'gpu[01-16]'")
     with shared_state(None) as head:

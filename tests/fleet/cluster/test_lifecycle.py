@@ -56,6 +56,7 @@ def test_from_up_to_down(bed, tmp_path):
             "labels": {},
             "head": True,
             "controller_only": True,
+            "drained": None,
             "state": "alive",
         },
         {
@@ -64,12 +65,15 @@ def test_from_up_to_down(bed, tmp_path):
             "labels": {"rack": "b"},
             "head": False,
             "controller_only": False,
+            "drained": None,
             "state": "alive",
         },
     ]
     assert ran_on(bed, playbook(tmp_path, f"env -0 >{tmp_path}/env")) == ["n2"]
     names = {entry.partition("=")[0] for entry in (tmp_path / "env").read_text().split("\0") if entry}
-    assert names - set(bed.environ()) - {"_", "PWD", "OLDPWD", "SHLVL", "CLUSTERCTL_JOB"} == {"FROM_JOIN"}
+    ours = {name for name in names if name.startswith(("CLUSTERCTL_", "TORCH_", "NCCL_RAS_"))}
+    assert names - set(bed.environ()) - ours - {"_", "PWD", "OLDPWD", "SHLVL"} == {"FROM_JOIN"}
+    assert not ours & {"CLUSTERCTL_HOME", "CLUSTERCTL_TOKEN", "CLUSTERCTL_SAVED_ENVIRON"}
     for host, also in (("n1", {7000}), ("n2", set())):
         listeners = [line.split()[3] for line in bed.run(host, ["ss", "-Hltn"]).stdout.splitlines()]
         assert (
