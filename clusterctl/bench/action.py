@@ -7,9 +7,9 @@ from typing import Any
 from clusterctl.bench.choice import Choice
 from clusterctl.bench.expect import Bound, References, Share, evaluate
 from clusterctl.bench.formulas import Sweep
+from clusterctl.bench.logs.verdict import Planned
+from clusterctl.bench.logs.watch import Watch
 from clusterctl.bench.repeat import merge
-from clusterctl.bench.verdict import Planned
-from clusterctl.bench.watch import Watch
 from clusterctl.model.errors import WorkError
 from clusterctl.model.hosts import fold
 from clusterctl.model.launch import Launch, Output, Rank

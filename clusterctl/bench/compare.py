@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from clusterctl.bench.repeat import by_key
-from clusterctl.bench.student import critical, pooled_deviation
 from clusterctl.model.result import Result, Row
 
 NOISE_FLOOR = 0.01
 # Without repeats the noise is not known. These stand in for it, and a change says that they did.
 ASSUMED_NOISE, ASSUMED_NOISE_SMALL, SMALL_BYTES = 0.05, 0.15, 1 << 20
 CHANCE = 0.01  # of flagging an unchanged size; at 5%, most sweeps would have one flagged
+_MAX_DEGREES = 200  # past this the distribution is normal for our purposes, and fewer degrees err safely
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +44,9 @@ def unlike(before: Result, after: Result) -> list[str]:
 
 
 def compare(before: Result, after: Result) -> list[Change]:
-    """One entry for each row of either. An invalid result's figures show no change, since they prove none."""
+    """One entry for each row of either. Rows that are no figures show no change."""
     old, new = by_key(before.rows), by_key(after.rows)
-    sound = "invalid" not in (before.verdict, after.verdict)
+    sound = not (before.withheld or after.withheld)
     changes = []
     for key in {**new, **old}:
         a, b = old.get(key), new.get(key)
@@ -78,3 +79,36 @@ def _noise(before: Row, after: Row) -> tuple[float, bool]:
     deviation = pooled_deviation(*([math.log(figure) for figure in each] for each in known))
     error = deviation * math.sqrt(sum(1 / max(len(each), 1) for each in sides))
     return max(NOISE_FLOOR, critical(CHANCE / 2, freedom) * error), True
+
+
+def tail(t: float, degrees: int) -> float:
+    """The chance of a value above `t` in Student's distribution. SciPy is too large a dependency."""
+    degrees = min(degrees, _MAX_DEGREES)
+    angle = math.atan(t / math.sqrt(degrees))
+    odd = degrees % 2
+    term, total = math.cos(angle) ** odd, 0.0
+    for power in range(odd, degrees - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    inside = math.sin(angle) * total
+    if odd:
+        inside = (inside + angle) * 2 / math.pi
+    return max(0.0, (1 - inside) / 2)
+
+
+def critical(chance: float, degrees: int) -> float:
+    """The t that is exceeded with this chance, which is below a half."""
+    low, high = 0.0, 1e6
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if tail(middle, degrees) > chance else (low, middle)
+    return high
+
+
+def pooled_deviation(*samples: Sequence[float]) -> float:
+    """The standard deviation that the samples share. One of them must have two values."""
+    squares = 0.0
+    for sample in samples:
+        mean = fmean(sample)
+        squares += sum((value - mean) ** 2 for value in sample)
+    return math.sqrt(squares / sum(len(sample) - 1 for sample in samples))

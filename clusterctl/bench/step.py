@@ -10,10 +10,10 @@ from clusterctl.bench.action import BenchAction
 from clusterctl.bench.choice import Choice, Chooser, collective_at, program_path
 from clusterctl.bench.expect import Bound, Share
 from clusterctl.bench.formulas import SHARE_ALIGN_BYTES, SPLIT, Sweep
+from clusterctl.bench.logs.verdict import Planned
 from clusterctl.bench.lookup import Installed
 from clusterctl.bench.spec import BenchSpec, Program, Sizes
 from clusterctl.bench.tools.base import Request, Tool, option
-from clusterctl.bench.verdict import Planned
 from clusterctl.model.errors import suggest
 from clusterctl.model.launch import EnvValue, Launch, Rank
 from clusterctl.model.units import format_size

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from clusterctl.bench.logs.reader import parse_log
+from clusterctl.bench.logs import parse_log
 from clusterctl.cli.output import Terminal, json_option, print_json
 from clusterctl.cli.show import print_result
 from clusterctl.export.documents import fields

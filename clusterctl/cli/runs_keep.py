@@ -91,7 +91,7 @@ def import_command(log: Path, as_json: bool, **options: Any) -> int:
       clusterctl runs import all_reduce.log --ranks 16
       clusterctl runs import vendor.log --name allreduce --step allreduce
     """
-    from clusterctl.bench.importing import import_log
+    from clusterctl.bench.logs.importing import import_log
 
     with Store() as store:
         run = import_log(store, log, command=("clusterctl", *sys.argv[1:]), **options)

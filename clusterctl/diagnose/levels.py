@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from statistics import NormalDist, fmean, median
 from typing import Literal
 
+from clusterctl.bench.compare import pooled_deviation, tail
 from clusterctl.bench.formulas import bus_factor
-from clusterctl.bench.student import pooled_deviation, tail
 from clusterctl.model.result import Result
 
 THRESHOLD = 0.12  # healthy pairs of a real cluster differ by up to 10%, depending on where they sit

@@ -13,7 +13,7 @@ from itertools import combinations
 from pathlib import Path
 
 from clusterctl import __version__
-from clusterctl.bench.logs.reader import parse_log
+from clusterctl.bench.logs import parse_log
 from clusterctl.diagnose.judge import judge
 from clusterctl.diagnose.levels import THRESHOLD, Sample, Side, sample_of, sides_in
 from clusterctl.diagnose.words import listed, named

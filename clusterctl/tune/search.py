@@ -12,7 +12,7 @@ from itertools import groupby, pairwise
 from statistics import fmean, median, stdev
 from typing import Literal
 
-from clusterctl.bench.student import critical, pooled_deviation, tail
+from clusterctl.bench.compare import critical, pooled_deviation, tail
 from clusterctl.model.errors import WorkError
 
 DEFAULTS = -1  # settings are numbered from 0

@@ -1,6 +1,6 @@
 """Small logs in each tool's format. The figures are made up: 100 GB/s of algorithm bandwidth, plus 10 us."""
 
-from clusterctl.bench.logs.reader import parse_log
+from clusterctl.bench.logs import parse_log
 
 SIZES = (1 << 20, 2 << 20, 4 << 20)
 FOOTER = ["# Out of bounds values : 0 OK", "# Avg bus bandwidth    : 99.5"]

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from clusterctl.bench.logs.reader import parse_log
+from clusterctl.bench.logs import parse_log
 from clusterctl.model.errors import InputError
 from tests.support import shared, shared_names
 
@@ -31,7 +31,9 @@ def test_log(name):
     for result, run in zip(results, expected.get("runs", [expected]), strict=True):
         counts = [row.wrong for row in result.rows if row.wrong is not None]
         assert (result.tool, result.ranks, len(result.rows)) == (expected["tool"], run["ranks"], run["rows"])
-        assert (result.peak and result.peak.busbw) == run["peak_busbw"]
+        printed = [row.busbw for row in result.rows if row.busbw is not None]
+        assert max(printed, default=None) == run["peak_busbw"]
+        assert not [reason for reason in result.reasons if "cannot reach" in reason]
         assert (sum(counts) if counts else None) == run["wrong_total"]
         assert result.collective == (run["collective"] if expected["collective_named_in_file"] else "unknown")
         assert result.verdict == fitting_verdict(run)

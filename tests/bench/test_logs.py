@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.bench.logs import lines, reading
-from clusterctl.bench.logs.reader import parse_log
+from clusterctl.bench.logs import parse_log, reading
 from clusterctl.model.errors import InputError
 from clusterctl.model.result import Device
 from tests.bench.samples import (
@@ -242,7 +241,7 @@ def test_each_run_of_a_file_is_judged_by_itself(tmp_path):
     ("line", "words"),
     [
         ("Using network Socket", "fell back to TCP"),
-        ("NET/IB : No device found.", "fell back to TCP"),
+        ("Channel 00/0 : 1[1] -> 2[0] [send] via NET/Socket/0", "fell back to TCP"),
         ("Channel 00/0 : 1[1] -> 2[0] [send] via NET/IB/0", "GPUDirect RDMA is off"),
         ("Channel 00/0 : 1[1] -> 2[0] [send] via NET/AWS Libfabric/0", "GPUDirect RDMA is off"),
         ("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", "memlock"),
@@ -257,7 +256,6 @@ def test_each_run_of_a_file_is_judged_by_itself(tmp_path):
         ),
         ("NET/IB : Got completion with error 4, opcode 0, vendor err 81", "ACS"),
         ("Bootstrap : no socket interface found", "NCCL_SOCKET_IFNAME"),
-        ("Could not find real path of /sys/class/pci_bus/0000:99", "NCCL_TOPO_FILE"),
     ],
 )
 def test_signature(tmp_path, line, words):
@@ -389,7 +387,7 @@ def test_what_is_no_log_is_refused(tmp_path, content, words):
 
 
 def test_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "ENDLESS_CHARS", 1 << 20)
+    monkeypatch.setattr(reading, "ENDLESS_CHARS", 1 << 20)
     with pytest.raises(InputError, match="size limit of 1M"):
         parse_log("/dev/zero")
     monkeypatch.setattr(reading, "MAX_ENTRIES", 6)

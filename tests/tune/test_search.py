@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from clusterctl.bench.student import critical, tail
+from clusterctl.bench.compare import critical, tail
 from clusterctl.model.errors import WorkError
 from clusterctl.model.result import Result
 from clusterctl.tune.export import Setting, Workload, env_choice, env_file, tuner_csv

@@ -1,18 +1,71 @@
-"""What a benchmark's output says, before it is judged."""
+"""A log as lines, and what those lines say before it is judged."""
 
+import io
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from clusterctl.bench.formulas import Sweep
-from clusterctl.bench.logs.lines import prefix_like
-from clusterctl.bench.logs.signatures import Signature
+from clusterctl.bench.logs.causes import Signs, quote
 from clusterctl.model.errors import InputError
 from clusterctl.model.result import Device, Row
-from clusterctl.model.text import printable
+from clusterctl.model.text import reading, sniff_encoding
+from clusterctl.model.units import format_size
 
 MAX_RUNS = 10_000
 MAX_ENTRIES = 200_000  # rows and listed ranks, over all runs
 QUOTED_LINES = 3
+LINE_CHARS = 4096  # the rest of a longer line is passed over: no tool's row comes near
+ENDLESS_CHARS = 512 << 20
+_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
+
+# Open MPI tags each write, not each line, so its tags land inside rows too.
+_OMPI_TAG = re.compile(
+    r"(?:[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d [\d:]{8} \d{4})?"
+    r"(?:\[[^\[\]]{1,120}\]){0,2}<std(?:out|err|diag)>:"
+)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    with reading(path, "log"), path.open("rb") as raw:
+        head = raw.peek(64)
+        if head.startswith(_COMPRESSED):
+            raise InputError(
+                "the log is compressed", where=str(path), hint="unpack it first, for example with zcat"
+            )
+        text = io.TextIOWrapper(raw, sniff_encoding(head), errors="replace")
+        while line := text.readline(LINE_CHARS):
+            rest, passed = line, 0
+            while rest and rest[-1] != "\n":
+                rest = text.readline(1 << 20)
+                passed += len(rest)
+                if passed > ENDLESS_CHARS:
+                    limit = format_size(ENDLESS_CHARS)
+                    raise InputError(f"a line of the log is over the size limit of {limit}", where=str(path))
+            yield line
+
+
+class LineJoiner:
+    """Whole lines from the pieces of one process's stream."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[str]:
+        *lines, rest = (self._rest + data).split(b"\n")
+        self._rest = rest[:LINE_CHARS]
+        return [line[:LINE_CHARS].decode(errors="replace") for line in lines]
+
+    def close(self) -> list[str]:
+        return self.feed(b"\n") if self._rest else []
+
+
+def untag(line: str) -> str:
+    if "<std" in line and (first := _OMPI_TAG.match(line)):  # the usual place, and far cheaper than a search
+        line = line[first.end() :]
+    return _OMPI_TAG.sub(" ", line) if "<std" in line else line
 
 
 @dataclass(slots=True)
@@ -36,7 +89,9 @@ class Reading:
     unread_count: int = 0
     faults: dict[str, None] = field(default_factory=dict)  # an ordered set, like notes
     notes: dict[str, None] = field(default_factory=dict)
-    signs: dict[Signature, str] = field(default_factory=dict)  # each with the first line to show it
+    signs: Signs = field(default_factory=dict)
+    rows_before_error: int | None = None  # how many rows there were at the latest error line
+    processes: dict[tuple[str, str, str], int] = field(default_factory=dict)  # host, pid and GPU, to rank
     versions: dict[str, str] = field(default_factory=dict)
 
 
@@ -47,8 +102,8 @@ class Log:
         self.runs: list[Reading] = []
         self.line_number = 0
         self.commanded: str | None = None
-        self.early_signs: dict[Signature, str] = {}  # seen between runs
-        self.prefix = prefix_like("")
+        self.early_signs: Signs = {}  # seen between runs
+        self.prefix: re.Pattern[str] | None = None
         self._entries = 0
 
     def begin(self, run: Reading) -> Reading:
@@ -74,14 +129,15 @@ class Log:
     def unread(self, run: Reading, text: str, line_number: int | None = None) -> None:
         run.unread_count += 1
         if len(run.unread) < QUOTED_LINES:
-            run.unread.append(self.quote(text, line_number))
-
-    def quote(self, text: str, line_number: int | None = None) -> str:
-        text = printable(" ".join(text.split()))
-        return f"line {line_number or self.line_number}: {text[:160]}{'...' if len(text) > 160 else ''}"
+            run.unread.append(quote(text, line_number or self.line_number))
 
     def learn_prefix(self, sample: str) -> None:
-        self.prefix = prefix_like(sample)
+        """`sample` stood before a table's header: a rank, a host, a pod or a time stamp."""
+        parts = re.findall(r"\d+|[^\W\d]+|\S", sample)
+        shapes = [
+            r"\d++" if p.isdecimal() else r"[^\W\d]++" if p.isidentifier() else re.escape(p) for p in parts
+        ]
+        self.prefix = re.compile(r"\s*+".join(["", *shapes])) if 0 < len(parts) <= 60 else None
 
     def bare(self, line: str) -> str:
         """The line without the prefix that the table's header had."""
@@ -95,9 +151,3 @@ def figure(text: object) -> float:
     if not (math.isfinite(value) and 0 <= value < 1e20) or "_" in str(text):
         raise ValueError(text)
     return value
-
-
-def timed_row(size_bytes: int, time_us: float, wrong: int | None, dtype: str | None = None) -> Row:
-    """A row from a tool that gives only a time. Its bus bandwidth waits for the number of ranks."""
-    algbw = size_bytes / time_us / 1e3 if time_us > 1e-6 else None
-    return Row(size_bytes, time_us, algbw, None, wrong, dtype)

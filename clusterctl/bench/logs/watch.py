@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from clusterctl.bench.logs.lines import LineJoiner
-from clusterctl.bench.logs.reader import LogReader
-from clusterctl.bench.logs.reading import Reading
-from clusterctl.bench.verdict import Planned, judge
+from clusterctl.bench.logs import LogReader
+from clusterctl.bench.logs.reading import LineJoiner, Reading
+from clusterctl.bench.logs.verdict import Planned, judge
 from clusterctl.model.errors import InputError
 from clusterctl.model.launch import Output
 from clusterctl.model.result import Result
@@ -28,7 +27,8 @@ class Watch:
     def feed(self, output: Output) -> Result | None:
         """The rows so far, when there are new ones. It is never valid: the run has not finished."""
         with self._lock:
-            self._read(self._streams[output.host, output.rank, output.stream].feed(output.data))
+            lines = self._streams[output.host, output.rank, output.stream].feed(output.data)
+            self._read(lines, output.host, output.rank)
             runs = self._reader.log.runs
             count = len(runs[-1].rows) if runs else 0
             if count <= self._reported + self._reported // 64:  # each report costs time by its length
@@ -40,8 +40,8 @@ class Watch:
     def finish(self, failure: str | None = None) -> Result:
         """`failure` is why the launch failed, if it did."""
         with self._lock:
-            for stream in self._streams.values():
-                self._read(stream.close())
+            for (host, rank, _), stream in self._streams.items():
+                self._read(stream.close(), host, rank)
             runs = self._reader.close()
         failures = [each for each in (failure, self._overflow) if each]
         if not runs:
@@ -58,10 +58,10 @@ class Watch:
             run.signs = other.signs | run.signs
         return self._judge(run, failures)
 
-    def _read(self, lines: list[str]) -> None:
+    def _read(self, lines: list[str], host: str, rank: int | None) -> None:
         try:
             for line in lines if self._overflow is None else ():
-                self._reader.feed(line)
+                self._reader.feed(line, host, rank)
         except InputError as error:
             self._overflow = error.message
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from clusterctl import __version__
-from clusterctl.bench.logs.reader import parse_log
+from clusterctl.bench.logs import parse_log
 from clusterctl.model.errors import InputError
 from clusterctl.model.launch import Output
 from clusterctl.model.records import HostRecord, RunRecord, StepRecord
@@ -53,7 +53,7 @@ def import_log(
         )
         run = secrets.scrub(run)
         try:
-            with store.open_log(run.id, 0) as log:
+            with store.open_log(run.id, 0, timed=False) as log:
                 for text in _chunks(source):
                     log.write(Output("", None, "stdout", secrets.text(text).encode()))
             store.add(run)

@@ -4,13 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from clusterctl.bench.formulas import COLLECTIVES, SPLIT, Sweep, bus_factor, rounding_bytes
+from clusterctl.bench.formulas import COLLECTIVES, SPLIT, Sweep, bus_factor, rating, rounding_bytes
+from clusterctl.bench.logs import causes
 from clusterctl.bench.logs.reading import Reading
-from clusterctl.model.result import Result, Row, Verdict
+from clusterctl.model.result import ONE_RANK, Result, Row, Verdict
 from clusterctl.model.units import format_size, plural
 
 LISTED_SIZES = 6
 _RATIO_SLACK = 0.03  # what two decimals can do to the ratio of figures from 1 GB/s up
+_OVER_LINKS = 3  # a switch that reduces (NVLS, SHARP) doubles busbw, and traffic can take a second way
+_OVER_MEMORY, _OVER_MEMORY_CACHED, _CACHE_BYTES = 1.5, 4, 256 << 20
+_OSU_LAST_BYTES = 1 << 20  # where its sweep ends by default
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,20 +39,22 @@ def judge(run: Reading, planned: Planned, failures: Sequence[str] = ()) -> Resul
         *run.faults,
         *failures,
         *_unread_faults(run),
-        *_sweep_faults(run, planned, rows, rounding_bytes(collective, ranks)),
+        *_sweep_faults(run, planned, rows, collective, ranks),
+        *_impossible(run, planned, rows),
     ]
     notes = [*run.notes, *_gaps(run, planned, collective, ranks), *_misfits(run.rows, collective, ranks)]
     if planned.collective and collective != planned.collective:
         (reasons if planned.sweep else notes).append(f"the tool ran {collective}, not {planned.collective}")
 
-    signs = {
-        sign.advice: (sign.kind, f"{sign.advice} ({line})") for sign, line in reversed(run.signs.items())
-    }
-    found = list(reversed(signs.values()))
-    reasons += [text for kind, text in found if kind == "fatal"]
-    (reasons if reasons else notes).extend(text for kind, text in found if kind == "cause")
-    if (planned.hosts or len({device.host for device in run.devices})) != 1:
-        notes += [text for kind, text in found if kind == "network"]
+    signs = causes.applicable(run.signs, _facts(run, planned))
+    reasons += causes.sentences(signs, "fatal")
+    if not reasons and _died(run, planned):
+        reasons.append(f"the run ended with errors after its row at {format_size(rows[-1].size_bytes)}")
+    if reasons:
+        reasons += causes.why_failed(signs)
+    else:
+        notes += causes.sentences(signs, "cause")
+    notes += causes.sentences(signs, "slow")
 
     verdict: Verdict = "invalid" if reasons else "valid"
     if not reasons and not run.checked_by_footer and any(r.wrong is None and r.size_bytes for r in rows):
@@ -67,6 +73,45 @@ def judge(run: Reading, planned: Planned, failures: Sequence[str] = ()) -> Resul
     )
 
 
+def _facts(run: Reading, planned: Planned) -> Iterator[str]:
+    """What signatures may ask about the run."""
+    if run.rows:
+        yield "rows"
+    if (planned.hosts or len({device.host for device in run.devices})) == 1:
+        yield "one-host"
+    if run.devices and rating(run.devices[0].model).linked:
+        yield "linked-gpus"
+
+
+def _died(run: Reading, planned: Planned) -> bool:
+    """Where neither a footer nor a sweep shows the end, errors do. stderr may come before the table."""
+    if run.footers or planned.sweep or run.sweep:
+        return False
+    short = run.rows[-1].size_bytes < _OSU_LAST_BYTES
+    errors = any(sign.kind in ("cause", "error") or sign.tag in ("error", "echo") for sign in run.signs)
+    return run.rows_before_error == len(run.rows) or (short and errors)
+
+
+def _impossible(run: Reading, planned: Planned, rows: Sequence[Row]) -> Iterator[str]:
+    """Every collective reads or writes its whole size on some device, and sends busbw over some link."""
+    if run.tool == "osu" and run.collective in ("gather", "scatter"):
+        return  # its time is a mean over ranks, most of which move one share
+    rated = max(map(rating, {each.model for each in run.devices} or {None}), key=lambda each: each.memory)
+    memory = rated.memory
+    apart = len({(each.host, each.busid or each.rank) for each in run.devices}) > 1
+    links = planned.ceiling or (rated.links if apart else None)
+    for row in sorted(rows, key=lambda each: -(each.algbw or 0)):
+        room = _OVER_MEMORY if row.size_bytes > _CACHE_BYTES else _OVER_MEMORY_CACHED
+        if links and (row.busbw or 0) > links * _OVER_LINKS:
+            claimed, limit = row.busbw, f"the links between the ranks carry {links:,.0f} GB/s"
+        elif (fastest := max(row.algbw or 0, (row.busbw or 0) / 2)) > memory * room:
+            claimed, limit = fastest, f"the device's memory gives at most {memory:,.0f} GB/s"
+        else:
+            continue
+        yield f"the hardware cannot reach {claimed:,.0f} GB/s (at {format_size(row.size_bytes)}): {limit}"
+        return
+
+
 def _complete_rows(run: Reading, collective: str | None, ranks: int | None) -> tuple[Row, ...]:
     """Printed figures stay as printed. Those that a tool leaves out come from nccl-tests' formulas."""
     factor, rows = bus_factor(collective, ranks), []
@@ -81,8 +126,15 @@ def _complete_rows(run: Reading, collective: str | None, ranks: int | None) -> t
     return tuple(rows)
 
 
+def _copies(run: Reading) -> int:
+    """How many processes were rank 0. A second footer is only a quotation unless rows are repeated too."""
+    repeated = len({(row.size_bytes, row.dtype, row.op) for row in run.rows}) < len(run.rows)
+    footers = run.footers or 0 if repeated and (run.ranks or 1) == 1 else 0
+    return max(sum(device.rank == 0 for device in run.devices), footers)
+
+
 def _rank_faults(run: Reading, planned: Planned) -> Iterator[str]:
-    copies = max(sum(device.rank == 0 for device in run.devices), run.footers or 0)
+    copies = _copies(run)
     advice = "build the tool with MPI=1, and start it with the mpirun of the MPI that it is linked to"
     if copies > 1:
         yield f"{copies} processes each ran alone as rank 0; {advice}"
@@ -93,7 +145,7 @@ def _rank_faults(run: Reading, planned: Planned) -> Iterator[str]:
     elif (run.ranks == 1 and planned.ranks is None) or (
         not run.ranks and planned.ranks != 1 and _local(run.rows)
     ):
-        yield f"one rank ran alone, so nothing crossed a link; {advice} (or say --ranks 1 if it was meant)"
+        yield f"one rank ran alone, and {ONE_RANK}; {advice} (or say --ranks 1 if it was meant)"
 
 
 def _local(rows: Sequence[Row]) -> bool:
@@ -115,9 +167,15 @@ def _unread_faults(run: Reading) -> Iterator[str]:
         yield f"{plural(more, 'more row')} cannot be read"
 
 
-def _sweep_faults(run: Reading, planned: Planned, rows: Sequence[Row], slack: int) -> Iterator[str]:
+def _sweep_faults(
+    run: Reading, planned: Planned, rows: Sequence[Row], collective: str | None, ranks: int | None
+) -> Iterator[str]:
     sweep = planned.sweep or run.sweep
     if sweep and run.fitted_bytes is not None:
+        if sweep.first_bytes > run.fitted_bytes:
+            most = f"{run.fitted_bytes / (1 << 30):.3g} GiB"
+            yield f"{format_size(sweep.first_bytes)} does not fit in GPU memory; use sizes up to {most}"
+            return
         sweep = replace(sweep, last_bytes=min(sweep.last_bytes, run.fitted_bytes))
     if not rows:
         yield "no size was measured" if run.footers else "the run stopped before its first row"
@@ -127,13 +185,15 @@ def _sweep_faults(run: Reading, planned: Planned, rows: Sequence[Row], slack: in
         yield "every size was rounded down to 0 bytes, so no data moved; use larger sizes"
     elif sweep is None:
         if run.ends_unseen:
-            yield "nothing shows that the sweep finished: JSON lines have no footer, so parse the table"
-    elif (run.footers or 1) == 1:
+            yield "nothing shows that the sweep finished: JSON lines have no footer, and no ] closes these"
+    elif collective == "alltoallv" and sweep.count == 1:
+        return  # a traffic matrix sets the size
+    elif _copies(run) <= 1:
         by_kind: dict[tuple[str | None, str | None], list[int]] = {}
         for row in rows:
             by_kind.setdefault((row.dtype, row.op), []).append(row.size_bytes)
         for (dtype, _), sizes in by_kind.items():
-            if fault := _against(sweep, sorted(sizes), slack):
+            if fault := _against(sweep, sorted(sizes), rounding_bytes(collective, ranks, dtype)):
                 yield fault + (f" for {dtype}" if len(by_kind) > 1 else "")
                 return
 
@@ -163,7 +223,7 @@ def _gaps(run: Reading, planned: Planned, collective: str | None, ranks: int | N
     if run.fitted_bytes is not None:
         yield f"the sweep was cut to {run.fitted_bytes / (1 << 30):.3g} GiB to fit memory"
     if ranks == 1 and planned.ranks == 1:
-        yield "with one rank nothing crosses a link: the figures are those of a local copy"
+        yield "with one rank nothing crosses a link: the rows are those of a local copy"
     if not run.rows:
         return
     if collective is None:
