@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,8 +14,7 @@ from clusterctl.cli.output import Terminal, json_option, print_json
 from clusterctl.model.hosts import fold
 
 if TYPE_CHECKING:
-    from clusterctl.deploy.rollout.status import HostStatus
-    from clusterctl.fleet.fleet import Fleet
+    from clusterctl.deploy.rollout.status import HostRelease
 
 MAX_DRIFT_LINES = 10  # for each host; --json has them all
 
@@ -32,28 +30,15 @@ def rollout_command() -> None:
     """
 
 
-@contextmanager
-def _connected(
-    run_id: str, purpose: str, connection: Mapping[str, Any]
-) -> Iterator[tuple[Fleet, list[str], Mapping[str, str]]]:
-    from clusterctl.fleet.fleet import open_fleet
-    from clusterctl.fleet.names import choose_hosts
-
-    with open_fleet(connection["address"], run_id=run_id, purpose=purpose) as fleet:
-        attached = choose_hosts(fleet, connection["hosts"], connection["skip_unreachable"])
-        for host, reason in attached.left_out.items():
-            Terminal(stderr=True).warn(f"left out {host}: {reason}")
-        yield fleet, [host.name for host in attached.hosts], attached.left_out
-
-
 @rollout_command.command("status")
 @click.argument("target", required=False)
 @click.option("--check", is_flag=True, help="Exit with 1 on drift, an unfinished rollout, or nothing live.")
+@click.option("--same", is_flag=True, help="Exit with 1 if the hosts have different releases.")
 @options.hosts_option
 @options.address_option
 @options.skip_unreachable_option
 @json_option
-def status_command(target: str | None, check: bool, as_json: bool, **connection: Any) -> int:
+def status_command(target: str | None, check: bool, same: bool, as_json: bool, **connection: Any) -> int:
     """Show each host's live and previous release, and whether its files are still those that were sent.
 
     TARGET is a destination folder or an artifact's name. Default: every destination.
@@ -61,19 +46,21 @@ def status_command(target: str | None, check: bool, as_json: bool, **connection:
     \b
     Examples:
       clusterctl rollout status
-      clusterctl rollout status /opt/ops --hosts 'gpu[01-16]' --check
+      clusterctl rollout status /opt/ops --hosts 'gpu[01-16]' --check --same
     """
-    from clusterctl.deploy.rollout import status as rollout
-    from clusterctl.store import new_run_id
+    from clusterctl.deploy.rollout.status import status
+    from clusterctl.run.run import Options
 
-    with _connected(new_run_id(), "rollout status", connection) as (fleet, hosts, left_out):
-        rows = rollout.status(fleet, hosts, target)
+    found = status(Options(**connection), target)
+    for host, reason in found.left_out.items():
+        Terminal(stderr=True).warn(f"left out {host}: {reason}")
     if as_json:
-        print_json({"deployments": rows, "left_out": left_out})
+        print_json(found)
     else:
-        _print_status(Terminal(), rows)
-    settled = {row.state for row in rows} - {"none"} == {"live"}
-    return int(any(row.error for row in rows) or (check and not settled))
+        _print_status(Terminal(), found.deployments)
+        for into in found.mixed:
+            Terminal().line(f"{into}: the hosts have different releases", style="yellow")
+    return int(not found.passes(check=check, same=same))
 
 
 @rollout_command.command("undo")
@@ -108,16 +95,15 @@ def undo_command(target: str | None, as_json: bool, **connection: Any) -> int:
     return int(run.status != "ok")
 
 
-def _print_status(terminal: Terminal, rows: Sequence[HostStatus]) -> None:
+def _print_status(terminal: Terminal, rows: Sequence[HostRelease]) -> None:
     if not rows:
         terminal.line("nothing has been rolled out on these hosts")
         return
     alike, notes = defaultdict(list), defaultdict(list)
     for row in rows:
         since = time.strftime("%Y-%m-%d %H:%M", time.localtime(row.since)) if row.since else "-"
-        alike[row.into, row.name or "-", row.state, row.release or "-", row.previous or "-", since].append(
-            row.host
-        )
+        releases = _named(row.release, row.version), _named(row.previous, row.previous_version)
+        alike[row.into, row.name or "-", row.state, *releases, since].append(row.host)
         more = [f"and {len(row.drift) - MAX_DRIFT_LINES} more"] if row.drift[MAX_DRIFT_LINES:] else []
         for note in filter(None, (row.error, *row.drift[:MAX_DRIFT_LINES], *more)):
             notes[row.into, note].append(row.host)
@@ -136,4 +122,8 @@ def _print_status(terminal: Terminal, rows: Sequence[HostStatus]) -> None:
             "unless it is still running, apply again to finish it, or `clusterctl rollout undo`", style="dim"
         )
     elif "drifted" in states:
-        terminal.line("apply the playbook again to mend it", style="dim")
+        terminal.line("apply the playbook again to repair it", style="dim")
+
+
+def _named(release: str | None, version: str | None) -> str:
+    return f"{version} ({release})" if version else release or "-"

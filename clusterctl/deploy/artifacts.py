@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,21 +32,21 @@ def build_key(source: Manifest, recipe: Any, platform: Platform, builder: Platfo
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
-def _shelf() -> Path:
+def _cache() -> Path:
     return paths.home() / "artifacts"
 
 
 @contextmanager
 def workspace() -> Iterator[Path]:
     """A folder on the cache's file system. Each controller clears up after its own killed runs."""
-    with disk.scratch(_shelf() / "incoming" / paths.short_hostname()) as folder:
+    with disk.scratch(_cache() / "incoming" / paths.short_hostname()) as folder:
         yield folder
 
 
 @disk.explained()
 def find(key: str) -> Artifact | None:
     """The cached artifact, read back in full. A damaged one is removed, and reported by disk.Damaged."""
-    folder = _shelf() / key
+    folder = _cache() / key
 
     def decode(record: dict[str, Any]) -> Artifact:
         manifest = Manifest.from_json(record["entries"])
@@ -72,20 +72,18 @@ def keep(key: str, artifact: Artifact, platform: Platform) -> Artifact:
         artifact.root.parent / "artifact.json", {**record, "entries": artifact.manifest.to_json()}
     )
     try:
-        artifact.root.parent.rename(_shelf() / key)
+        artifact.root.parent.rename(_cache() / key)
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or not (winner := find(key)):
             raise
         return winner  # another run built the same thing meanwhile
     _prune(family)
-    return Artifact(
-        artifact.name, _shelf() / key / "files", artifact.manifest, artifact.torch, artifact.builder
-    )
+    return replace(artifact, root=_cache() / key / "files")
 
 
 def _prune(family: list[Any]) -> None:
     used = {}
-    for path in _shelf().glob("*/artifact.json"):
+    for path in _cache().glob("*/artifact.json"):
         with suppress(OSError, ValueError, LookupError, TypeError):
             if json.loads(path.read_bytes())["family"] == family:
                 used[path.parent] = path.parent.stat().st_mtime

@@ -1,17 +1,18 @@
-"""What `build` and `rollout` share: reading their keys, and asking hosts things in the step's own setting."""
+"""What `build` and `rollout` share: reading their keys, and asking hosts things with the step's environment."""
 
 import copy
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from time import monotonic
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from clusterctl.deploy.platform import TARGET_LABEL, Platform, parse_probe, probe_argv
-from clusterctl.fleet.files.transfer import list_reasons
+from clusterctl.fleet.files.transfer import DISK_TIMEOUT_S
+from clusterctl.fleet.fleet import Fleet
+from clusterctl.fleet.links import list_reasons
 from clusterctl.fleet.locks import HostsBusy
 from clusterctl.model.binding import Binding
 from clusterctl.model.errors import InputError, WorkError
@@ -22,7 +23,7 @@ from clusterctl.plan.failure import explain
 from clusterctl.plan.verb import Command, Runner, Scope
 from clusterctl.playbook.nodes import Node
 
-S = TypeVar("S")
+T = TypeVar("T")
 ASK_TIMEOUT_S = 600
 
 
@@ -31,7 +32,7 @@ def own_keys(node: Node, nested: str) -> Node:
     return node.having(**{nested: []}) if (steps := node.get(nested)) and steps.items else node
 
 
-def read_each(node: Node, scope: Scope, kind: type[S], same: Sequence[str]) -> dict[str, S]:
+def read_each(node: Node, scope: Scope, kind: type[T], same: Sequence[str]) -> dict[str, T]:
     """The verb's keys for each host. Those named in `same` may not differ between hosts."""
     specs = {host.name: scope.read(node, kind, host) for host in scope.hosts}
     first, *others = specs.values()
@@ -58,7 +59,7 @@ def look_at(node: Node, scope: Scope, text: str, inspect: Callable[[Path], objec
 
 
 def stop_if_interrupted(runner: Runner) -> None:
-    if not runner.sleep(0):
+    if runner.cancel.is_set():
         raise WorkError("interrupted")
 
 
@@ -67,26 +68,35 @@ def first_failure(runner: Runner, records: Sequence[StepRecord]) -> StepRecord |
     return next((record for record in records if record.status == "failed"), None)
 
 
-@contextmanager
-def holding(runner: Runner, hosts: Sequence[str], name: str, wait_s: float, what: str) -> Iterator[None]:
-    """A lock on each host, which goes when its run does. The wait can be interrupted."""
-    deadline = monotonic() + wait_s
-    with ExitStack() as stack:
-        while True:
+@dataclass(frozen=True, slots=True)
+class Asker:
+    """A fleet, with the event that ends a wait for its hosts. While planning, a signal does that itself."""
+
+    fleet: Fleet
+    cancel: threading.Event = field(default_factory=threading.Event)
+
+    def __call__(
+        self, function: Callable[..., T], hosts: Iterable[str] | Mapping[str, tuple[Any, ...]], *args: Any
+    ) -> dict[str, T]:
+        """Work on files, which may take long. Any host's failure is raised."""
+        return self.fleet.each(function, hosts, *args, timeout_s=DISK_TIMEOUT_S, cancel=self.cancel).all()
+
+    @contextmanager
+    def holding(
+        self, hosts: Sequence[str], name: str, wait_s: float, what: str, say: Callable[[str], None]
+    ) -> Iterator[None]:
+        """A lock on each host, which goes when its run does."""
+        lock = self.fleet.exclusive(hosts, name=name, wait_s=wait_s, cancel=self.cancel, on_wait=say)
+        with ExitStack() as stack:
             try:
-                stack.enter_context(runner.fleet.exclusive(hosts, name=name))
-                break
+                stack.enter_context(lock)
             except HostsBusy as busy:
                 holders = list_reasons({host: [holder] for host, holder in busy.holders.items()})
-                if monotonic() > deadline:
-                    raise WorkError(f"{what} is in progress\n{holders}", hint="wait for it to end") from None
-                runner.progress(f"waiting: {what} is in progress")
-                runner.sleep(0.5)
-                stop_if_interrupted(runner)
-        yield
+                raise WorkError(f"{what} is in progress\n{holders}", hint="wait for it to end") from None
+            yield
 
 
-class Setting:
+class Prober:
     """Runs our own commands on hosts with the step's `source`, `env` and `wrap`, once a host and unbound."""
 
     def __init__(self, scope: Scope) -> None:
@@ -101,9 +111,7 @@ class Setting:
         other._ranks = {host: _moved(self._ranks[host], *move) for host, move in moves.items()}
         return other
 
-    def stdout(
-        self, runner: Runner, argv_by_host: Mapping[str, tuple[str, ...]], what: str
-    ) -> dict[str, str]:
+    def stdout(self, ask: Asker, argv_by_host: Mapping[str, tuple[str, ...]], what: str) -> dict[str, str]:
         ranks = tuple(
             replace(self._ranks[host], rank=index, argv=argv)
             for index, (host, argv) in enumerate(argv_by_host.items())
@@ -115,13 +123,13 @@ class Setting:
                 heard[output.host] += output.data
 
         launch = Launch(ranks, timeout_s=ASK_TIMEOUT_S)
-        if ranks and (error := explain(launch, runner.fleet.launch(launch, hear, threading.Event()))):
+        if ranks and (error := explain(launch, ask.fleet.launch(launch, hear, ask.cancel))):
             raise WorkError(f"cannot {what}: {error}")
         return {host: data.decode(errors="replace") for host, data in heard.items()}
 
-    def platforms(self, runner: Runner, pythons: Mapping[str, str | None]) -> dict[str, Platform]:
+    def platforms(self, ask: Asker, pythons: Mapping[str, str | None]) -> dict[str, Platform]:
         texts = self.stdout(
-            runner, {host: probe_argv(python) for host, python in pythons.items()}, "find the platform"
+            ask, {host: probe_argv(python) for host, python in pythons.items()}, "find the platform"
         )
         return {
             name: parse_probe(

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clusterctl import __version__, topology
-from clusterctl.fleet.files.receive import put_files
+from clusterctl.fleet.files.transfer import put_files
 from clusterctl.fleet.fleet import Fleet, open_fleet
 from clusterctl.model.hosts import Host
 from clusterctl.model.records import Diagnosis, HostRecord, RunKind, RunRecord, RunStatus, StepRecord

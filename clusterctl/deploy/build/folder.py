@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from clusterctl.fleet.files import disk, receive
+from clusterctl.fleet.files import disk, transfer
 from clusterctl.fleet.files.manifest import Manifest, scan, sha256_of
 from clusterctl.model.text import resolve
 
@@ -24,7 +24,7 @@ def script_digests(scripts: Sequence[str]) -> dict[str, str]:
 
 
 @disk.explained()
-def begin(folder: Path, source: Manifest) -> receive.Pieces:
+def begin(folder: Path, source: Manifest) -> transfer.Pieces:
     """Start from nothing, whatever a killed or failed build left here."""
     for other in folder.parent.glob("*"):
         with suppress(OSError):
@@ -33,13 +33,13 @@ def begin(folder: Path, source: Manifest) -> receive.Pieces:
     disk.remove(folder)
     (folder / "build").mkdir(parents=True)
     (folder / "out").mkdir()
-    return receive.prepare(folder / "source", source.entries)
+    return transfer.prepare(folder / "source", source.entries)
 
 
 @disk.explained()
 def accept_source(folder: Path, source: Manifest, times_ns: Mapping[str, int]) -> None:
     """Files keep their order in time, or make would take an old object file in the source for a fresh one."""
-    receive.verify(folder / "source", source.entries, durable=False)
+    transfer.verify(folder / "source", source.entries, durable=False)
     ahead_ns = max(0, max(times_ns.values(), default=0) - time.time_ns())  # clocks differ
     for path, time_ns in times_ns.items():
         os.utime(folder / "source" / path, ns=(time_ns - ahead_ns,) * 2)
@@ -48,8 +48,3 @@ def accept_source(folder: Path, source: Manifest, times_ns: Mapping[str, int]) -
 @disk.explained()
 def collect(folder: Path) -> Manifest:
     return scan(folder / "out")
-
-
-@disk.explained()
-def clear(folder: Path) -> None:
-    disk.remove(folder)

@@ -15,20 +15,19 @@ from clusterctl.deploy.artifacts import Artifact
 from clusterctl.deploy.build import folder as build_folder
 from clusterctl.deploy.build import recipe as build_recipe
 from clusterctl.deploy.build.first_error import FirstError
-from clusterctl.deploy.build.spec import BuildSpec
+from clusterctl.deploy.build.recipe import BuildSpec
 from clusterctl.deploy.hostwork import (
-    Setting,
+    Asker,
+    Prober,
     first_failure,
-    holding,
     look_at,
     own_keys,
     read_each,
-    stop_if_interrupted,
 )
 from clusterctl.deploy.platform import Platform
 from clusterctl.fleet.files import disk, manifest, transfer
 from clusterctl.fleet.files.manifest import Manifest
-from clusterctl.fleet.files.transfer import on_hosts
+from clusterctl.fleet.names import match
 from clusterctl.model.errors import ClusterctlError, InputError, WorkError
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import Rank
@@ -42,7 +41,7 @@ LOCK_WAIT_S = 6 * 3600  # for another run's build of the same thing
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class BuildGroup:
     """Hosts with one platform and one recipe."""
 
     hosts: tuple[str, ...]
@@ -56,7 +55,7 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Built:
-    group: Group
+    group: BuildGroup
     artifact: Artifact
 
 
@@ -85,7 +84,7 @@ class BuildAction:
         everyone = list({host.name: host for host in (*scope.hosts, *self._builders)}.values())
         wide = scope.narrow(everyone, build=build_recipe.namespace(self.name, first.python))
         self.specs = read_each(keys, wide, BuildSpec, same=("name", "source", "exclude", "builder"))
-        self._setting = Setting(wide)
+        self._prober = Prober(wide)
         self._exclude = (*ALWAYS_EXCLUDED, *first.exclude)
         self._source = look_at(
             node["source"], scope, first.source, lambda path: manifest.listing(path, self._exclude)
@@ -106,10 +105,7 @@ class BuildAction:
     def execute(self, runner: Runner) -> Done:
         self.built = []
         runner.progress("finding each host's platform")
-        platforms = self._setting.platforms(runner, {host: spec.python for host, spec in self.specs.items()})
-        with disk.explained():
-            source = manifest.scan(self._source, self._exclude)
-        groups = self._groups(source, platforms, runner)
+        source, groups = self._survey(Asker(runner.fleet, runner.cancel))
         with ThreadPoolExecutor(len(groups)) as pool:
             futures = [pool.submit(self._converge, group, source, runner) for group in groups]
         records, errors = [], []
@@ -125,16 +121,29 @@ class BuildAction:
             return Done("failed", "\n".join(errors), builds=tuple(records))
         return Done("unchanged" if all(each.cached for each in records) else "ok", builds=tuple(records))
 
+    def cached(self, ask: Asker) -> list[Built]:
+        """What `execute` would find in the cache now: every group's artifact, or none."""
+        _, groups = self._survey(ask)
+        found = [Built(group, artifact) for group in groups if (artifact := artifacts.find(group.key))]
+        return found if len(found) == len(groups) else []
+
+    def _survey(self, ask: Asker) -> tuple[Manifest, list[BuildGroup]]:
+        platforms = self._prober.platforms(ask, {host: spec.python for host, spec in self.specs.items()})
+        with disk.explained():
+            source = manifest.scan(self._source, self._exclude)
+        return source, self._groups(source, platforms, ask)
+
     def _plan(self, host: Host, **known: Any) -> tuple[Cell, ...]:
         build = build_recipe.namespace(self.name, self.specs[host.name].python, **known)
         return build_recipe.plan(self._node, self._scope, host, build)
 
-    def _groups(self, source: Manifest, platforms: Mapping[str, Platform], runner: Runner) -> list[Group]:
+    def _groups(self, source: Manifest, platforms: Mapping[str, Platform], ask: Asker) -> list[BuildGroup]:
+        run_id = self._scope.run_id
         members: dict[tuple[Platform, str], list[Host]] = defaultdict(list)
         for host in self._scope.hosts:
             platform = platforms[host.name]
             builder = self._builder(host, platforms)
-            recipe = build_recipe.fingerprint(self._plan(builder, platform=platform), builder, runner.run_id)
+            recipe = build_recipe.fingerprint(self._plan(builder, platform=platform), builder, run_id)
             members[platform, recipe].append(host)
         groups = []
         for (platform, recipe), hosts in members.items():
@@ -145,10 +154,10 @@ class BuildAction:
             ]
             folder = f"{builder.state_dir}/builds/{slot}"
             cells = self._plan(builder, folder=folder, platform=platform, builder=own)
-            setting = [own.flags.replace(runner.run_id, ""), _script_digests(runner, builder, cells, folder)]
+            setting = [own.flags.replace(run_id, ""), _script_digests(ask, builder, cells, folder)]
             key = artifacts.build_key(source, [self.name, recipe, setting], platform, own)
             groups.append(
-                Group(
+                BuildGroup(
                     tuple(host.name for host in hosts), platform, builder, own.torch, key, Path(folder), cells
                 )
             )
@@ -159,7 +168,8 @@ class BuildAction:
         able = [each for each in self._builders if platforms[each.name].arch == wanted.arch]
         if self._builders and not able:
             raise WorkError(
-                f"{host.name} is {wanted.arch}, and no builder is", hint="name a builder for each CPU"
+                f"{host.name} is {wanted.arch}, and no `builder` host is",
+                hint="name a builder for each CPU type",
             )
         likeness = {
             each.name: sum(
@@ -169,13 +179,14 @@ class BuildAction:
         }
         return max(able, key=lambda each: likeness[each.name], default=host)
 
-    def _converge(self, group: Group, source: Manifest, runner: Runner) -> tuple[Built, BuildRecord]:
+    def _converge(self, group: BuildGroup, source: Manifest, runner: Runner) -> tuple[Built, BuildRecord]:
         started = time.monotonic()
         artifact = _cached(group, runner)
         cached = artifact is not None
         if artifact is None:
             lock = f"build-{group.folder.name}"
-            with holding(runner, [group.builder.name], lock, LOCK_WAIT_S, f"another build of {self.name}"):
+            ask, what = Asker(runner.fleet, runner.cancel), f"another build of {self.name}"
+            with ask.holding([group.builder.name], lock, LOCK_WAIT_S, what, runner.say):
                 artifact = _cached(group, runner)  # that other build may have been this very one
                 cached = artifact is not None
                 artifact = artifact or self._build(group, source, runner)
@@ -192,31 +203,27 @@ class BuildAction:
         )
         return Built(group, artifact), record
 
-    def _build(self, group: Group, source: Manifest, runner: Runner) -> Artifact:
-        fleet, host, folder = runner.fleet, group.builder.name, group.folder
+    def _build(self, group: BuildGroup, source: Manifest, runner: Runner) -> Artifact:
+        ask, host, folder = Asker(runner.fleet, runner.cancel), group.builder.name, group.folder
         runner.progress(f"sending the source to {host}")
-        lacking = on_hosts(fleet, build_folder.begin, {host: (folder, source)})[host]
-        transfer.send(
-            fleet, self._source, {host: (folder / "source", lacking)}, lambda *_: stop_if_interrupted(runner)
-        )
+        wanted = {host: (folder / "source", ask(build_folder.begin, [host], folder, source)[host])}
+        transfer.send(runner.fleet, self._source, wanted, runner.progress, runner.cancel).all()
         with disk.explained():
             times_ns = {each.path: (self._source / each.path).stat().st_mtime_ns for each in source.files}
-        on_hosts(fleet, build_folder.accept_source, {host: (folder, source, times_ns)})
+        ask(build_folder.accept_source, [host], folder, source, times_ns)
         _run(group, runner)
-        made = on_hosts(fleet, build_folder.collect, {host: (folder,)})[host]
+        made = ask(build_folder.collect, [host], folder)[host]
         manifest.check(made.entries, f"the artifact from {host}")
         self._check_outputs(group, made)
         with artifacts.workspace() as workspace:
-            transfer.fetch(
-                fleet, host, folder / "out", made, workspace / "files", lambda: stop_if_interrupted(runner)
-            )
+            transfer.fetch(runner.fleet, host, folder / "out", made, workspace / "files", runner.cancel)
             artifact = Artifact(self.name, workspace / "files", made, group.torch, host)
             artifact = artifacts.keep(group.key, artifact, group.platform)
-        on_hosts(fleet, build_folder.clear, {host: (folder,)})
+        ask(disk.remove, [host], folder)
         return artifact
 
-    def _check_outputs(self, group: Group, made: Manifest) -> None:
-        built = f"the build on {group.builder.name} succeeded, and"
+    def _check_outputs(self, group: BuildGroup, made: Manifest) -> None:
+        built = f"the build on {group.builder.name} succeeded, but"
         if not made.files:
             how = (
                 "add install() rules, or name {{ build.out }} as an output folder in `defines`"
@@ -228,17 +235,17 @@ class BuildAction:
         if absent := [pattern for pattern in patterns if not made.has(pattern)]:
             raise WorkError(
                 f"{built} its artifact lacks these outputs: {', '.join(absent)}",
-                hint="a stage or a device target may have been skipped without a word",
+                hint="a stage or a device target may have been skipped silently",
             )
 
 
-def _script_digests(runner: Runner, builder: Host, cells: Sequence[Cell], folder: str) -> dict[str, str]:
+def _script_digests(ask: Asker, builder: Host, cells: Sequence[Cell], folder: str) -> dict[str, str]:
     ranks = [rank for cell in cells if cell.action for rank in cell.action.ranks]
     scripts = sorted({each for rank in ranks for each in rank.source if not each.startswith(folder)})
-    return on_hosts(runner.fleet, build_folder.script_digests, {builder.name: (scripts,)})[builder.name]
+    return ask(build_folder.script_digests, [builder.name], scripts)[builder.name]
 
 
-def _cached(group: Group, runner: Runner) -> Artifact | None:
+def _cached(group: BuildGroup, runner: Runner) -> Artifact | None:
     try:
         return artifacts.find(group.key)
     except disk.Damaged as error:
@@ -246,7 +253,7 @@ def _cached(group: Group, runner: Runner) -> Artifact | None:
         return None
 
 
-def _run(group: Group, runner: Runner) -> None:
+def _run(group: BuildGroup, runner: Runner) -> None:
     errors: dict[tuple[str, ...], FirstError] = defaultdict(FirstError)
     records = runner.run(
         group.cells, lambda cell, output: errors[*cell.groups, cell.name].feed(output.stream, output.data)
@@ -273,15 +280,7 @@ def _named_builders(node: Node, scope: Scope, spec: BuildSpec) -> Sequence[Host]
     if scope.fleet is None:
         known = {host.name: host for host in scope.hosts}
         return [known.get(name) or Host(name, "<ip>") for name in selector.names] or scope.hosts[:1]
-    members = scope.fleet.members
-    names = [
-        name
-        for name in selector.names or sorted(name for name in members if members[name].alive)
-        if name not in members or selector.labels.items() <= members[name].labels.items()
-    ]
-    if not names:
-        raise node["builder"].error("no host has the labels of `builder`", "`clusterctl nodes` lists them")
-    return scope.fleet.attach(names).hosts
+    return scope.fleet.attach(match(selector, scope.fleet.members)).hosts
 
 
 VERB = Verb(BuildSpec, BuildAction, "Build an artifact once for each platform among the hosts.")

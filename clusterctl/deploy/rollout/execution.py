@@ -1,101 +1,125 @@
 """One execution of a rollout: stage everywhere, switch wave by wave, then commit or go back."""
 
+import shlex
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from clusterctl.deploy.hostwork import Setting, stop_if_interrupted
-from clusterctl.deploy.rollout import releases, staging, waves
-from clusterctl.deploy.rollout.gate import Gate
-from clusterctl.deploy.rollout.journal import Destination, Mark, link_to, release_of
+from clusterctl.deploy.hostwork import Asker, Prober, stop_if_interrupted
+from clusterctl.deploy.rollout import releases, staging
+from clusterctl.deploy.rollout.gate import Gate, Wave
+from clusterctl.deploy.rollout.journal import Mark, link_to, release_of
 from clusterctl.deploy.rollout.spec import RolloutSpec
 from clusterctl.deploy.rollout.staging import Target
-from clusterctl.fleet.files.transfer import DISK_TIMEOUT_S, list_reasons, on_hosts
+from clusterctl.fleet.files.transfer import DISK_TIMEOUT_S
+from clusterctl.fleet.links import list_reasons
 from clusterctl.model.errors import ClusterctlError
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import Deployment, StepStatus
 from clusterctl.model.units import format_duration
+from clusterctl.node.guard import LEASE_S
 from clusterctl.plan.verb import Done, Runner
 
-T = TypeVar("T")
+LOCK_WAIT_S = LEASE_S + 5  # long enough for the locks of a killed controller to lapse
 SWITCH_TIMEOUT_S = 120
 
 
+@contextmanager
+def lock_destinations(ask: Asker, intos: Mapping[str, Path], say: Callable[[str], None]) -> Iterator[None]:
+    names = ask(releases.lock_name, {host: (intos[host],) for host in intos})
+    with ExitStack() as stack:
+        for name in sorted(set(names.values())):
+            hosts = [host for host in names if names[host] == name]
+            what = f"another rollout into {intos[hosts[0]]}"
+            stack.enter_context(ask.holding(hosts, name, LOCK_WAIT_S, what, say))
+        yield
+
+
 class Rollout:
-    """Its caller holds the destination's lock on every host."""
+    """Its caller holds the destination's lock on every host.
+
+    A call that changes what is live is never cancelled, or it could land after the rollback.
+    """
 
     def __init__(self, runner: Runner, spec: RolloutSpec, targets: Mapping[str, Target]) -> None:
         self._runner, self._spec, self._targets = runner, spec, targets
+        self._ask = Asker(runner.fleet, runner.cancel)
+        self._each = partial(runner.fleet.each, timeout_s=SWITCH_TIMEOUT_S)
         runner.progress("reading what each host has")
-        self._found: dict[str, Destination] = on_hosts(runner.fleet, releases.inspect, self._args(targets))
-        self._todo = [host for host, target in targets.items() if not self._found[host].holds(target.release)]
+        self._found = self._ask(releases.inspect, self._args(targets))
         self._live = {host: each.release for host, each in self._found.items()}
+        self._todo = [host for host, target in targets.items() if not self._found[host].holds(target.release)]
+        self.ungated = [
+            host
+            for host in self._todo
+            if self._live[host] != targets[host].release or not self._found[host].gated
+        ]
         self._states: dict[str, Any] = dict.fromkeys(targets, "live") | dict.fromkeys(self._todo, "pending")
         self._sent_bytes: Counter[str] = Counter()
         self._gates: list[Gate] = []
         self._touched: list[str] = []
         self._wave: Sequence[str] = ()  # switched, and not yet through its gate
 
-    def run(self, setting: Setting, plan_gate: Callable[[Sequence[str], Sequence[str]], Gate]) -> Done:
+    def run(self, waves: Sequence[Wave], prober: Prober) -> Done:
         if not self._todo:
-            return self._done("unchanged")
-        ungated = [host for host in self._todo if not self._found[host].passed(self._targets[host].release)]
-        groups = waves.split(ungated, self._spec.waves)
+            return self._done("ok" if self._name_versions() else "unchanged")
+        self._runner.must_finish("wait: the rollout is stopping, and will say which release each host has")
         try:
-            self._gates = [
-                plan_gate(hosts, [host for host in hosts if self._has_older(host)]) for hosts in groups
-            ]
-            self._stage(ungated, setting)
+            older = {host for host in self.ungated if self._has_older(host)}
+            self._gates = [Gate(wave, older) for wave in waves]
+            self._stage(prober)
             marks = self._marks()
-            for number, (hosts, gate) in enumerate(zip(groups, self._gates, strict=True), 1):
-                self._run_wave(
-                    f"wave {number} of {len(groups)}", hosts, gate, marks, last=number == len(groups)
-                )
+            for gate in self._gates:
+                self._run_wave(gate, marks)
             stop_if_interrupted(self._runner)
         except ClusterctlError as error:
             cause = f"{error.where}: {error.message}" if error.where else error.message
             hint = [f"  hint: {error.hint}"] if error.hint else []
             ending = self._abandon()
-            self._drop_unused()
+            # A host that fails here has been named already, or is tried again by the next rollout.
+            self._each(releases.drop_unused, {host: self._release_of(host) for host in self._todo})
             return self._done("failed", "\n".join([cause, *ending, *hint]))
         except BaseException:
-            self._abandon()
+            for line in self._abandon():
+                self._runner.say(line)
             raise
         return self._commit()
 
-    def _args(self, hosts: Iterable[str], *more: Any) -> dict[str, tuple[Any, ...]]:
-        return {host: (self._targets[host].into, *more) for host in hosts}
+    def _args(self, hosts: Iterable[str]) -> dict[str, tuple[Path]]:
+        return {host: (self._targets[host].into,) for host in hosts}
 
-    def _try(
-        self,
-        function: Callable[..., T],
-        hosts: Iterable[str],
-        *more: Any,
-        timeout_s: float = SWITCH_TIMEOUT_S,
-    ) -> tuple[dict[str, T], dict[str, list[str]]]:
-        """What the hosts that answered said, and why the others did not."""
-        answers = self._runner.fleet.call(function, self._args(hosts, *more), timeout_s=timeout_s)
-        return (
-            {host: each for host, each in answers.items() if not isinstance(each, ClusterctlError)},
-            {host: [each.message] for host, each in answers.items() if isinstance(each, ClusterctlError)},
-        )
+    def _release_of(self, host: str) -> tuple[Path, str]:
+        return self._targets[host].into, self._targets[host].release
+
+    def _name_versions(self) -> bool:
+        """Give the releases their version names, and say whether any was new."""
+        new = {
+            host: (*self._release_of(host), version)
+            for host, target in self._targets.items()
+            if (version := target.spec.version) and self._found[host].versions.get(target.release) != version
+        }
+        if taken := [host for host in new if new[host][-1] in self._found[host].versions.values()]:
+            self._runner.warn(f"{fold(taken)}: another release has the version {new[taken[0]][-1]} too")
+        return bool(self._ask(releases.name_version, new))
 
     def _has_older(self, host: str) -> bool:
         found = self._found[host]
         before = found.journal.pending.previous if found.journal.pending else found.link
         return before not in (None, link_to(self._targets[host].release))
 
-    def _to_mend(self, hosts: Iterable[str]) -> dict[str, Target]:
-        """Hosts whose live release is the wanted one, changed. A mend is gated like any other change."""
+    def _to_repair(self, hosts: Iterable[str]) -> dict[str, Target]:
+        """Hosts whose live release is the wanted one, changed. A repair is gated like any other change."""
         return {
             host: self._targets[host]
             for host in hosts
             if self._found[host].changes and self._found[host].release == self._targets[host].release
         }
 
-    def _stage(self, hosts: Sequence[str], setting: Setting) -> None:
+    def _stage(self, prober: Prober) -> None:
         for host in self._todo:
             found = self._found[host]
             if found.drift:
@@ -103,12 +127,17 @@ class Rollout:
                 self._runner.warn(f"{found.into} on {host} has drifted: {found.drift[0]}{more}")
         if resumed := [host for host in self._todo if self._found[host].journal.pending]:
             self._runner.say(f"taking over the rollout that did not finish on {fold(resumed)}")
-        staging.refuse_shared_folders(self._runner, self._targets)
-        targets, mended = {host: self._targets[host] for host in hosts}, self._to_mend(hosts)
-        fresh = {host: target for host, target in targets.items() if host not in mended}
+        staging.refuse_shared_folders(self._ask, self._targets)
+        targets, repaired = (
+            {host: self._targets[host] for host in self.ungated},
+            self._to_repair(self.ungated),
+        )
+        fresh = {host: target for host, target in targets.items() if host not in repaired}
         staging.deliver(self._runner, targets, self._sent_bytes)
-        staging.install(self._runner, fresh)
-        staging.check_compatibility(self._runner, setting, fresh)
+        self._runner.progress("verifying")
+        staging.install(self._ask, fresh)
+        staging.check_compatibility(self._runner, prober, fresh)
+        self._name_versions()
 
     def _marks(self) -> dict[str, Mark]:
         """A resumed rollout keeps its id, so that one undo takes back all of it."""
@@ -124,82 +153,76 @@ class Rollout:
             host: Mark(each.release, rollout, at, each.artifact.name) for host, each in self._targets.items()
         }
 
-    def _run_wave(
-        self, label: str, hosts: Sequence[str], gate: Gate, marks: Mapping[str, Mark], *, last: bool
-    ) -> None:
-        runner, fleet = self._runner, self._runner.fleet
+    def _run_wave(self, gate: Gate, marks: Mapping[str, Mark]) -> None:
+        runner, hosts, label = self._runner, gate.wave.hosts, gate.wave.label
         stop_if_interrupted(runner)
         if self._spec.compare:  # a host that an earlier run switched has no measurement from before
             switched = [host for host in hosts if self._found[host].journal.pending and self._has_older(host)]
-            links = on_hosts(fleet, releases.restore, self._args(switched), SWITCH_TIMEOUT_S)
+            links = self._each(releases.restore, self._args(switched)).all()
             self._live |= {host: release_of(link) for host, link in links.items()}
             gate.measure_before(runner)
         self._touched += hosts
         self._wave = hosts
-        wanted = ", ".join(sorted({marks[host].release for host in hosts}))
+        wanted = ", ".join(sorted({self._name(host, marks[host].release) for host in hosts}))
         runner.say(f"{label}: switching {fold(hosts)} to {wanted}")
-        on_hosts(
-            fleet,
-            releases.switch,
-            {host: (self._targets[host].into, marks[host]) for host in hosts},
-            SWITCH_TIMEOUT_S,
-        )
-        self._live |= {host: marks[host].release for host in hosts}
-        staging.install(runner, self._to_mend(hosts))
-        if self._spec.soak and (gate.cells or not last):
+        moved = self._each(releases.switch, {host: (self._targets[host].into, marks[host]) for host in hosts})
+        self._live |= {host: marks[host].release for host in moved.values}
+        moved.all()
+        staging.install(Asker(runner.fleet), self._to_repair(hosts))
+        if self._spec.soak and (gate.wave.cells or gate is not self._gates[-1]):
             runner.progress(f"{label}: soaking for {format_duration(self._spec.soak)}")
             runner.sleep(self._spec.soak)
             stop_if_interrupted(runner)
         gate.run(runner)
-        on_hosts(fleet, releases.note, self._args(hosts, "gated"), SWITCH_TIMEOUT_S)
+        self._each(releases.note, self._args(hosts), "gated").all()
         self._wave = ()
 
     def _abandon(self) -> list[str]:
-        """Go back, or halt, and say where that leaves the hosts."""
+        """Go back, or halt. Say where that leaves the hosts, and what to run next."""
+        undo = f"`clusterctl rollout undo {shlex.quote(str(next(iter(self._targets.values())).into))}`"
         if not self._touched:
             self._states |= {host: "failed" for host in self._todo if not self._found[host].journal.pending}
-            return ["no host was switched"]
+            return ["no host was switched; apply again to retry"]
         touched = [host for host in self._todo if host in self._touched or self._found[host].journal.pending]
         if self._spec.on_failure == "halt":
-            self._try(releases.note, self._wave, "failed")
+            self._each(releases.note, self._args(self._wave), "failed")
             self._states |= {
                 host: "failed" if host in self._wave else "live"
                 for host in touched
                 if self._live[host] == self._targets[host].release or host in self._wave
             }
-            return [
-                f"halted with {fold(touched)} switched; apply again to go on, or `clusterctl rollout undo`"
-            ]
-        self._runner.progress(f"rolling back {fold(touched)}")
+            return [f"halted with {fold(touched)} switched; apply again to go on, or {undo} to go back"]
+        self._runner.say(f"rolling back {fold(touched)}")
         with suppress(ClusterctlError):  # a host whose agent was lost may answer again
             self._runner.fleet.attach(touched, skip_unreachable=True)
-        links, lost = self._try(releases.restore, touched)
-        self._live |= {host: release_of(link) for host, link in links.items()}
-        self._states |= dict.fromkeys(links, "rolled_back") | dict.fromkeys(lost, "unrestored")
-        ends = {host: [f"rolled back to {self._live[host] or 'no release'}"] for host in links}
-        ends |= {
-            host: [f"COULD NOT BE RESTORED: {why[0]}; run `clusterctl rollout undo` once it is mended"]
-            for host, why in lost.items()
-        }
-        return [list_reasons(dict(sorted(ends.items(), key=lambda pair: pair[0] not in lost)))]
-
-    def _drop_unused(self) -> None:
-        """A host that cannot do this has been named already, or is tried again by the next rollout."""
-        args = {host: (self._targets[host].into, self._targets[host].release) for host in self._todo}
-        self._runner.fleet.call(releases.drop_unused, args, timeout_s=SWITCH_TIMEOUT_S)
+        restored = self._each(releases.restore, self._args(touched))
+        self._live |= {host: release_of(link) for host, link in restored.values.items()}
+        self._states |= dict.fromkeys(restored.values, "rolled_back")
+        self._states |= dict.fromkeys(restored.errors, "unrestored")
+        ends = {host: [f"COULD NOT BE RESTORED: {each.message}"] for host, each in restored.errors.items()}
+        ends |= {host: [f"rolled back to {self._name(host, self._live[host])}"] for host in restored.values}
+        fix = f"fix {fold(restored.errors)}, then run {undo}" if restored.errors else "apply again to retry"
+        return [list_reasons(ends), fix]
 
     def _commit(self) -> Done:
-        committed, lost = self._try(releases.commit, self._todo)
-        self._states |= dict.fromkeys(committed, "live")
-        if lost:
-            return self._done(
-                "failed",
-                f"every gate passed, but not every host could record it; apply again\n{list_reasons(lost)}",
-            )
-        _, unpruned = self._try(releases.prune, self._todo, self._spec.keep, timeout_s=DISK_TIMEOUT_S)
-        if unpruned:
-            self._runner.warn(f"old releases were not pruned: {list_reasons(unpruned)}")
+        committed = self._each(releases.commit, self._args(self._todo))
+        self._states |= dict.fromkeys(committed.values, "live")
+        if committed.errors:
+            problem = "every gate passed, but not every host could record it; apply again"
+            return self._done("failed", f"{problem}\n{list_reasons(committed.reasons)}")
+        pruned = self._each(releases.prune, self._args(self._todo), self._spec.keep, timeout_s=DISK_TIMEOUT_S)
+        if pruned.errors:
+            self._runner.warn(f"old releases were not removed: {list_reasons(pruned.reasons)}")
         return self._done("ok")
+
+    def _version(self, host: str, release: str | None) -> str | None:
+        target = self._targets[host]
+        given = target.spec.version if release == target.release else None
+        return given or self._found[host].versions.get(release or "")
+
+    def _name(self, host: str, release: str | None) -> str:
+        version = self._version(host, release)
+        return f"{version} ({release})" if version else release or "no release"
 
     def _done(self, status: StepStatus, error: str | None = None) -> Done:
         deployments = tuple(
@@ -211,6 +234,7 @@ class Rollout:
                 release=self._live[host],
                 wanted=target.release,
                 sent_bytes=self._sent_bytes[host],
+                version=self._version(host, self._live[host]),
             )
             for host, target in self._targets.items()
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Phase = Literal["switched", "gated", "failed"]
@@ -70,6 +70,7 @@ class Destination:
     journal: Journal
     releases: tuple[str, ...] = ()
     changes: tuple[str, ...] = ()  # how the folder that `current` names differs from what was sent
+    versions: Mapping[str, str] = field(default_factory=dict)  # the names of releases
 
     @property
     def release(self) -> str | None:
@@ -84,8 +85,8 @@ class Destination:
 
     @property
     def drift(self) -> tuple[str, ...]:
-        pending, latest = self.journal.pending, self.journal.latest
-        if latest is None or self.release == latest.release or (pending and self.link == pending.previous):
+        latest = self.journal.latest
+        if latest is None or self.release == latest.release:
             return self.changes
         return (f"current names {self.release or 'nothing'}, not {latest.release}", *self.changes)
 
@@ -99,12 +100,11 @@ class Destination:
         """It runs this release, whole, from a rollout that finished."""
         return self.state == "live" and self.release == release
 
-    def passed(self, release: str) -> bool:
-        """It runs this release, whole, and passed its gate in a rollout that did not finish."""
+    @property
+    def gated(self) -> bool:
+        """Its live release is whole and passed the gate, though that rollout may not have finished."""
         pending = self.journal.pending
-        if pending is None or pending.phase != "gated":
-            return False
-        return pending.mark.release == self.release == release and not self.changes
+        return not self.drift and (pending.phase == "gated" if pending else self.state == "live")
 
 
 def last_rollout(found: Mapping[str, Destination]) -> list[str]:

@@ -4,26 +4,18 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from clusterctl.deploy import artifacts
 from clusterctl.deploy.artifacts import Artifact
-from clusterctl.deploy.build.step import BuildAction
-from clusterctl.deploy.hostwork import Setting, look_at
+from clusterctl.deploy.build.step import BuildAction, Built
+from clusterctl.deploy.hostwork import Asker, Prober, look_at
 from clusterctl.deploy.platform import Platform
 from clusterctl.deploy.rollout import archives
 from clusterctl.deploy.rollout.spec import RolloutSpec
 from clusterctl.fleet.files import disk, manifest
 from clusterctl.model.errors import InputError, WorkError, suggest
-from clusterctl.plan.verb import Runner, Scope
+from clusterctl.plan.verb import Scope
 from clusterctl.playbook.nodes import Node
-
-
-class Origin(Protocol):
-    def python(self, host: str) -> str | None: ...
-
-    def open(self, runner: Runner, setting: Setting, stack: ExitStack) -> dict[str, Artifact]:
-        """Each host's artifact, which lasts as long as `stack`."""
 
 
 class FromBuild:
@@ -70,25 +62,26 @@ class FromBuild:
         specs = self._builds[host].specs
         return self._specs[host].python or specs.get(host, next(iter(specs.values()))).python
 
-    def open(self, runner: Runner, setting: Setting, stack: ExitStack) -> dict[str, Artifact]:
-        if not all(action.built for action in self._builds.values()):
+    def open(self, ask: Asker, prober: Prober, stack: ExitStack, *, planning: bool) -> dict[str, Artifact]:
+        """Each host's artifact. While planning, the build has not run, and only its cache can tell."""
+        built = {each: each.cached(ask) if planning else each.built for each in set(self._builds.values())}
+        if not all(built.values()):
             raise WorkError(f"the build of '{self._name}' did not succeed, so there is nothing to roll out")
+        choices = {host: built[action] for host, action in self._builds.items()}
         made = {
-            host: built.artifact
-            for host, action in self._builds.items()
-            for built in action.built
-            if host in built.group.hosts or len(action.built) == 1
+            host: each.artifact
+            for host, forms in choices.items()
+            for each in forms
+            if host in each.group.hosts or len(forms) == 1
         }
-        others = setting.platforms(
-            runner, {host: self.python(host) for host in self._specs if host not in made}
-        )
-        return made | {host: self._alike(host, platform) for host, platform in others.items()}
+        others = prober.platforms(ask, {host: self.python(host) for host in self._specs if host not in made})
+        return made | {host: self._alike(host, each, choices[host]) for host, each in others.items()}
 
-    def _alike(self, host: str, platform: Platform) -> Artifact:
-        alike = [built.artifact for built in self._builds[host].built if built.group.platform == platform]
+    def _alike(self, host: str, platform: Platform, forms: list[Built]) -> Artifact:
+        alike = [each.artifact for each in forms if each.group.platform == platform]
         if len(alike) != 1:
             raise WorkError(
-                f"'{self._name}' was built in several forms, and none is clearly for {host} ({platform})",
+                f"'{self._name}' was built for several platforms, and it is not clear which one fits {host} ({platform})",
                 hint="add this host to the build's `hosts`",
             )
         return alike[0]
@@ -106,12 +99,10 @@ class FromPath:
     def python(self, host: str) -> str | None:
         return self._specs[host].python
 
-    def open(self, runner: Runner, setting: Setting, stack: ExitStack) -> dict[str, Artifact]:
-        opened: dict[tuple[str | None, ...], Artifact] = {}
-        for spec in self._specs.values():
-            if _identity(spec) not in opened:
-                runner.progress(f"reading {spec.from_}")
-                opened[_identity(spec)] = _open(self._paths[_identity(spec)], spec, stack)
+    def open(self, ask: Asker, prober: Prober, stack: ExitStack, *, planning: bool) -> dict[str, Artifact]:
+        """Each host's artifact, which lasts as long as `stack`."""
+        distinct = {_identity(spec): spec for spec in self._specs.values()}
+        opened = {key: _open(self._paths[key], spec, stack) for key, spec in distinct.items()}
         return {host: opened[_identity(spec)] for host, spec in self._specs.items()}
 
 

@@ -2,12 +2,13 @@
 
 INTO/current -> releases/HASH       replaced by one rename
 INTO/releases/HASH/                 appears by one rename, verified and whole
-INTO/.clusterctl/                   journal.json, owner, manifests/HASH.json, incoming/HASH/
+INTO/.clusterctl/                   journal.json, owner, manifests/HASH.{json,version}, incoming/HASH/
 """
 
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from clusterctl.deploy.rollout.journal import (
     link_to,
     release_of,
 )
-from clusterctl.fleet.files import disk, receive
+from clusterctl.fleet.files import disk, transfer
 from clusterctl.fleet.files.manifest import RELEASE_DIGITS, Entry, Manifest, damaged, file_entry, strays
 from clusterctl.model import paths
 from clusterctl.model.errors import WorkError
@@ -44,11 +45,25 @@ def _record(into: Path, release: str) -> Path:
 
 
 def _journal(into: Path) -> Journal:
-    return disk.read_document(into / ".clusterctl/journal.json", Journal.from_json) or Journal()
+    journal = disk.read_document(into / ".clusterctl/journal.json", Journal.from_json) or Journal()
+    pending = journal.pending
+    # The link is what jobs see. If it is as it was before, the switch was taken back or never made.
+    if pending and _link(into) == pending.previous != link_to(pending.mark.release):
+        return Journal(journal.history)
+    return journal
 
 
 def _write(into: Path, journal: Journal) -> None:
     disk.write_document(into / ".clusterctl/journal.json", journal.to_json())
+
+
+def _shorten(into: Path, history: Sequence[Mark]) -> None:
+    """Going back must work on a full disk, where the journal can only be overwritten in place."""
+    try:
+        _write(into, Journal(tuple(history)))
+    except OSError:
+        with suppress(OSError):
+            disk.overwrite_document(into / ".clusterctl/journal.json", Journal(tuple(history)).to_json())
 
 
 def _link(into: Path) -> str | None:
@@ -110,11 +125,18 @@ def claimant(into: Path) -> str:
 
 
 @disk.explained()
-def inspect(into: Path) -> Destination:
+def inspect(into: Path, verify: bool = True) -> Destination:
+    """With `verify`, the live release is read in full."""
     link = _link(into)
     release = release_of(link) or ""
-    found = changes(into, release) if _RELEASE.fullmatch(release) else ()
-    return Destination(str(into), link, _journal(into), tuple(_releases(into)), found)
+    found = changes(into, release) if verify and _RELEASE.fullmatch(release) else ()
+    names = {path.stem: path.read_text("utf-8") for path in into.glob(".clusterctl/manifests/*.version")}
+    return Destination(str(into), link, _journal(into), tuple(_releases(into)), found, names)
+
+
+@disk.explained()
+def name_version(into: Path, release: str, version: str) -> None:
+    disk.write_text(_record(into, release).with_suffix(".version"), version)
 
 
 def _releases(into: Path) -> list[str]:
@@ -153,45 +175,36 @@ def _installed(into: Path, manifest: Manifest) -> tuple[Manifest, bytes | None]:
     return Manifest((*manifest.entries, entry)), script
 
 
-def _lacking(into: Path, release: str, installed: Manifest) -> list[Entry]:
-    return damaged(release_dir(into, release), installed.entries)
-
-
 @disk.explained()
-def begin(into: Path, manifest: Manifest) -> receive.Pieces:
+def begin(into: Path, manifest: Manifest) -> transfer.Pieces:
     """Get ready to receive a release, and say which bytes are neither here nor half received."""
     incoming = incoming_dir(into, manifest.release)
     for other in incoming.parent.glob("*"):
         if other != incoming:
             disk.remove(other)
     installed, script = _installed(into, manifest)
-    lacking = _lacking(into, manifest.release, installed)
+    lacking = damaged(release_dir(into, manifest.release), installed.entries)
     try:
         incoming.mkdir(parents=True, exist_ok=True)
         if script and installed.entries[-1] in lacking:
             (incoming / envscript.NAME).write_bytes(script)
-        return receive.prepare(incoming, lacking)
+        return transfer.prepare(incoming, lacking)
     except (OSError, WorkError):
-        discard(into, manifest.release)
+        disk.remove(incoming)
         raise
 
 
 @disk.explained()
-def discard(into: Path, release: str) -> None:
-    disk.remove(incoming_dir(into, release))
-
-
-@disk.explained()
 def install(into: Path, manifest: Manifest) -> None:
-    """Verify what was received, and make it a release, or mend the release with it file by file."""
+    """Verify what was received, and make it a release, or repair the release with it file by file."""
     release = manifest.release
     incoming, root = incoming_dir(into, release), release_dir(into, release)
     installed, _ = _installed(into, manifest)
-    lacking = _lacking(into, release, installed)
-    receive.verify(incoming, lacking)
+    lacking = damaged(root, installed.entries)
+    transfer.verify(incoming, lacking)
     disk.write_document(_record(into, release), {"entries": installed.to_json()})
     if root.is_dir():
-        _mend(root, incoming, lacking)
+        _repair(root, incoming, lacking)
         for path in strays(root, installed.entries):
             disk.remove(root / path)
         disk.remove(incoming)
@@ -204,7 +217,7 @@ def install(into: Path, manifest: Manifest) -> None:
     disk.sync(root.parent)
 
 
-def _mend(root: Path, incoming: Path, entries: list[Entry]) -> None:
+def _repair(root: Path, incoming: Path, entries: list[Entry]) -> None:
     """By rename, never by writing in place: a job may have the file mapped."""
     for entry in entries:
         path = root / entry.path
@@ -240,7 +253,7 @@ def commit(into: Path) -> None:
     if journal.pending:
         history, mark = journal.history, journal.pending.mark
         before = release_of(journal.pending.previous) or ""
-        if not history or history[-1].release != mark.release:  # a mended release is no new one
+        if not history or history[-1].release != mark.release:  # a repaired release is no new one
             if history and before not in (history[-1].release, mark.release) and before in _releases(into):
                 history = (*history, replace(history[-1], release=before))  # somebody went back by hand
             history = (*history, mark)[-HISTORY_LIMIT:]
@@ -256,9 +269,7 @@ def restore(into: Path) -> str | None:
         if previous is not None and previous != _link(into) and not (into / previous).is_dir():
             raise WorkError(f"the previous release, {into / previous}, is gone")
         _point(into, previous)
-        # On a full disk the journal stays unfinished, which is true enough: the link is what jobs see.
-        with suppress(OSError):
-            _write(into, Journal(journal.history))
+        _shorten(into, journal.history)
     return _link(into)
 
 
@@ -271,8 +282,9 @@ def undo(into: Path) -> str | None:
         previous = link_to(history[-1].release)
         try:
             _write(into, Journal(tuple(history), Pending(last, previous, "switched")))
-        except OSError:  # a full disk must not bar the way back; the host then shows as drifted
+        except OSError:  # a full disk
             _point(into, previous)
+            _shorten(into, history)
     return restore(into)
 
 
@@ -304,6 +316,7 @@ def _drop(into: Path, journal: Journal, doomed: list[str]) -> None:
         disk.remove(trash)
         release_dir(into, release).rename(trash)  # so that no folder in releases/ is ever partial
         _record(into, release).unlink()
+        _record(into, release).with_suffix(".version").unlink(missing_ok=True)
         disk.remove(trash)
 
 

@@ -1,18 +1,68 @@
 """The keys of `rollout`. A host ends with INTO/releases/<hash>, INTO/current and INTO/current/env.sh."""
 
+import math
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import PurePosixPath
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
 
-from clusterctl.deploy.rollout.waves import check_waves
-from clusterctl.playbook.fields import Duration, Size, Spec, Steps, Text, Texts, Whole
+from clusterctl.playbook.fields import Duration, Size, Spec, Steps, Text, Texts, Whole, listed, parsed
 
 
-def _percent(text: str) -> str:
+@dataclass(frozen=True, slots=True)
+class WaveSize:
+    """How many hosts have been switched at the end of a wave."""
+
+    amount: Fraction
+    percent: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"([0-9]{1,9})|([0-9]{1,3}(?:\.[0-9]{1,6})?) ?%", text)
+        if not match or Fraction(match[2] or 0) > 100:
+            raise ValueError(f"'{text}' is not a wave; write a number of hosts, or a percentage up to 100%")
+        return cls(Fraction(match[1] or match[2]), match[2] is not None)
+
+
+def split(hosts: Sequence[str], sizes: Sequence[WaveSize]) -> list[tuple[str, ...]]:
+    """Percentages round up, a wave that adds no host is dropped, and the hosts left over go last."""
+    ends = [math.ceil(each.amount * len(hosts) / 100 if each.percent else each.amount) for each in sizes]
+    waves, done = [], 0
+    for end in (*ends, len(hosts)):
+        if wave := tuple(hosts[done:end]):
+            waves.append(wave)
+            done = end
+    return waves
+
+
+def _cumulative(sizes: tuple[WaveSize, ...]) -> tuple[WaveSize, ...]:
+    if not sizes:
+        raise ValueError("there must be at least one wave; [100%] switches all hosts at once")
+    reached = {False: Fraction(0), True: Fraction(0)}
+    for number, size in enumerate(sizes, 1):
+        if size.amount <= reached[size.percent]:
+            raise ValueError(f"wave {number} adds no host: waves are cumulative, as in [1, 25%, 100%]")
+        reached[size.percent] = size.amount
+    return sizes
+
+
+def _percent(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,6})?%", text):
         raise ValueError(f"'{text}' is not a percentage of the value before the switch; write it like 95%")
+    return float(text[:-1])
+
+
+def format_percent(percent: float) -> str:
+    return f"{percent:f}".rstrip("0").rstrip(".") + "%"
+
+
+def _version(text: str) -> str:
+    if not (0 < len(text) <= 100 and text.isprintable()):
+        raise ValueError("a version is one line of 1 to 100 characters")
     return text
 
 
@@ -37,7 +87,19 @@ def _inside(text: str) -> str:
     return str(PurePosixPath(text))
 
 
-Percent = Annotated[Text, AfterValidator(_percent)]
+_SCALAR: dict[str, Any] = {"type": ["string", "number"]}
+Percent = Annotated[
+    float,
+    parsed(_percent),
+    PlainSerializer(format_percent),
+    WithJsonSchema(_SCALAR | {"title": "percentage"}),
+]
+WaveSizes = Annotated[
+    tuple[Annotated[WaveSize, parsed(WaveSize.parse)], ...],
+    BeforeValidator(listed),
+    AfterValidator(_cumulative),
+    WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}], "title": "text or list"}),
+]
 
 
 class CompareSpec(Spec):
@@ -59,13 +121,13 @@ class CompareSpec(Spec):
     def _bounded(self) -> Self:
         if self.min is None and self.max is None:
             raise ValueError("a comparison needs `min` or `max`")
-        if self.min and self.max and float(self.min[:-1]) > float(self.max[:-1]):
+        if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError("`min` is above `max`, so nothing could pass")
         return self
 
 
 class CompatSpec(Spec):
-    """What the compatibility check is to take on trust. Each use is reported."""
+    """Exceptions to the compatibility check. Each use is reported."""
 
     allow_missing: Texts = Field(
         (), description="Needed libraries (names or globs) that the site provides only when a job runs."
@@ -96,8 +158,13 @@ class RolloutSpec(Spec):
     into: Annotated[Text, AfterValidator(_absolute)] = Field(
         description="A folder on each host, absolute or under ~, for releases/<hash> and `current`."
     )
-    waves: Annotated[Texts, AfterValidator(check_waves)] = Field(
-        ("1", "100%"), description="Cumulative host counts or percentages. Hosts left over form a last wave."
+    version: Annotated[Text, AfterValidator(_version)] | None = Field(
+        None, description="A name for this release, such as 2.4.1, shown in status, history and metrics."
+    )
+    waves: WaveSizes = Field(
+        ("1", "100%"),
+        validate_default=True,
+        description="Cumulative host counts or percentages. Hosts left over form a last wave.",
     )
     soak: Duration = Field(0, description="How long a wave runs on the new release before its gate.")
     gate: Steps | None = Field(None, description="Ordinary steps, run on each wave's hosts after the switch.")

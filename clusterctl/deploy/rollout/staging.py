@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clusterctl.deploy.artifacts import Artifact
-from clusterctl.deploy.hostwork import Setting, stop_if_interrupted
+from clusterctl.deploy.hostwork import Asker, Prober
 from clusterctl.deploy.rollout import binaries, compat, envscript, releases
-from clusterctl.deploy.rollout.spec import CompatSpec
+from clusterctl.deploy.rollout.spec import RolloutSpec
 from clusterctl.fleet.files import disk, transfer
-from clusterctl.fleet.files.transfer import list_reasons, on_hosts
+from clusterctl.fleet.files.manifest import Manifest
+from clusterctl.fleet.links import list_reasons
 from clusterctl.model.errors import WorkError
 from clusterctl.model.hosts import fold
 from clusterctl.plan.verb import Runner
@@ -28,7 +29,7 @@ class Target:
     into: Path
     artifact: Artifact
     python: str | None
-    compat: CompatSpec
+    spec: RolloutSpec
 
     @property
     def release(self) -> str:
@@ -39,11 +40,9 @@ class Target:
         return str(releases.release_dir(self.into, self.release))
 
 
-def refuse_shared_folders(runner: Runner, targets: Mapping[str, Target]) -> None:
-    on_hosts(runner.fleet, releases.claim, {host: (target.into, host) for host, target in targets.items()})
-    owners = on_hosts(
-        runner.fleet, releases.claimant, {host: (target.into,) for host, target in targets.items()}
-    )
+def refuse_shared_folders(ask: Asker, targets: Mapping[str, Target]) -> None:
+    ask(releases.claim, {host: (target.into, host) for host, target in targets.items()})
+    owners = ask(releases.claimant, {host: (target.into,) for host, target in targets.items()})
     for host, owner in owners.items():
         if owner != host:
             sharing = fold(name for name in owners if owners[name] == owner)
@@ -55,43 +54,33 @@ def refuse_shared_folders(runner: Runner, targets: Mapping[str, Target]) -> None
 
 def deliver(runner: Runner, targets: Mapping[str, Target], sent_bytes: Counter[str]) -> None:
     """Send each host what it lacks. What arrives before a failure is kept for the next try."""
-    total_bytes = 0
-
-    def on_chunk(hosts: list[str], size_bytes: int) -> None:
-        sent_bytes.update(dict.fromkeys(hosts, size_bytes))
-        runner.progress(f"sending: {sent_bytes.total() / total_bytes:.0%} of {total_bytes / 1e6:,.1f} MB")
-        stop_if_interrupted(runner)
-
     runner.progress("finding what each host lacks")
-    lacking = on_hosts(
-        runner.fleet,
-        releases.begin,
-        {host: (each.into, each.artifact.manifest) for host, each in targets.items()},
-    )
-    total_bytes = sum(piece.size_bytes for pieces in lacking.values() for piece in pieces)
+    lacking = Asker(runner.fleet, runner.cancel)(releases.begin, _manifests(targets))
     for root in dict.fromkeys(target.artifact.root for target in targets.values()):
         wanted = {
             host: (releases.incoming_dir(target.into, target.release), lacking[host])
             for host, target in targets.items()
             if target.artifact.root == root
         }
-        transfer.send(runner.fleet, root, wanted, on_chunk)
+        sent = transfer.send(runner.fleet, root, wanted, runner.progress, runner.cancel)
+        sent_bytes.update(sent.values)
+        sent.all()
 
 
-def install(runner: Runner, targets: Mapping[str, Target]) -> None:
-    runner.progress("verifying")
-    on_hosts(
-        runner.fleet,
-        releases.install,
-        {host: (each.into, each.artifact.manifest) for host, each in targets.items()},
-    )
+def install(ask: Asker, targets: Mapping[str, Target]) -> None:
+    ask(releases.install, _manifests(targets))
 
 
-def check_compatibility(runner: Runner, setting: Setting, targets: Mapping[str, Target]) -> None:
+def _manifests(targets: Mapping[str, Target]) -> dict[str, tuple[Path, Manifest]]:
+    return {host: (each.into, each.artifact.manifest) for host, each in targets.items()}
+
+
+def check_compatibility(runner: Runner, prober: Prober, targets: Mapping[str, Target]) -> None:
+    ask = Asker(runner.fleet, runner.cancel)
     surveys: dict[tuple[Path, tuple[str, ...]], tuple[binaries.Binary, ...]] = {}
     needs = {}
     for host, target in targets.items():
-        artifact, allowed = target.artifact, target.compat
+        artifact, allowed = target.artifact, target.spec.compat
         if (artifact.root, allowed.skip) not in surveys:
             with disk.explained():
                 surveys[artifact.root, allowed.skip] = binaries.survey(
@@ -102,7 +91,7 @@ def check_compatibility(runner: Runner, setting: Setting, targets: Mapping[str, 
         if found := surveys[artifact.root, allowed.skip]:
             needs[host] = compat.Needs(found, artifact.torch, allowed.allow_missing, allowed.allow_undefined)
     runner.progress("checking compatibility")
-    platforms = setting.platforms(runner, {host: targets[host].python for host in needs})
+    platforms = prober.platforms(ask, {host: targets[host].python for host in needs})
     commands = {
         host: compat.trace_argv(
             each,
@@ -112,7 +101,7 @@ def check_compatibility(runner: Runner, setting: Setting, targets: Mapping[str, 
         )
         for host, each in needs.items()
     }
-    traces = setting.stdout(runner, commands, "ask the loader")
+    traces = prober.stdout(ask, commands, "check the libraries")
     findings = {
         host: compat.judge(each, platforms[host], targets[host].folder, traces[host])
         for host, each in needs.items()

@@ -57,10 +57,21 @@ def sync(path: Path) -> None:
 
 
 def write_document(path: Path, document: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **document}))
+
+
+def overwrite_document(path: Path, document: dict[str, Any]) -> None:
+    """Replace a document with a shorter one, which takes no new space. Only a power cut can tear it."""
+    with path.open("r+b", buffering=0) as file:
+        file.write(json.dumps({"format": FORMAT, **document}).encode().ljust(path.stat().st_size))
+        os.fsync(file.fileno())
+
+
+def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
     try:
-        draft.write_text(json.dumps({"format": FORMAT, **document}))
+        draft.write_text(text, "utf-8")
         sync(draft)
         draft.replace(path)
     except OSError as error:

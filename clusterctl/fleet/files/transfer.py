@@ -1,83 +1,227 @@
-"""Files between the controller and the agents, a chunk at a time, so that memory does not grow with size."""
+"""Files between the controller and the hosts, a chunk at a time, so that memory does not grow with size.
+
+Only the files on disk say how far a transfer got, so a later run can resume it.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import os
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from clusterctl.fleet.files import receive
-from clusterctl.fleet.files.manifest import Manifest
-from clusterctl.fleet.links import by_reason
-from clusterctl.model.errors import ClusterctlError, WorkError
+from clusterctl.fleet.files import disk
+from clusterctl.fleet.files.manifest import Entry, Manifest, sha256_of
+from clusterctl.fleet.links import Answers
+from clusterctl.model.errors import WorkError
+from clusterctl.model.paths import short_hostname
 
 if TYPE_CHECKING:
     from clusterctl.fleet.fleet import Fleet
 
-T = TypeVar("T")
-
+CHUNK_BYTES = 16 << 20
+CHUNK_FILES = 2000
+CHUNKS_AHEAD = 3
+FAN_OUT = 4  # how many hosts get a chunk from one that has it
 CHUNK_TIMEOUT_S = 300
-DISK_TIMEOUT_S = 3600  # for reading a whole artifact back
-MAX_REASONS = 8
+DISK_TIMEOUT_S = 3600  # for reading a whole folder back
 
 
-def on_hosts(
-    fleet: Fleet,
-    function: Callable[..., T],
-    args_by_host: Mapping[str, tuple[Any, ...]],
-    timeout_s: float = DISK_TIMEOUT_S,
-) -> dict[str, T]:
-    """Call on every host. If any fails, all failures are raised as one."""
-    answers = fleet.call(function, args_by_host, timeout_s=timeout_s) if args_by_host else {}
-    errors = {host: answer for host, answer in answers.items() if isinstance(answer, ClusterctlError)}
-    if errors:
-        hint = next((error.hint for error in errors.values() if error.hint), None)
-        raise WorkError(list_reasons({host: [error.message] for host, error in errors.items()}), hint=hint)
-    return {host: answer for host, answer in answers.items() if not isinstance(answer, ClusterctlError)}
+@dataclass(frozen=True, slots=True)
+class Piece:
+    path: str
+    offset: int
+    size_bytes: int
 
 
-def list_reasons(reasons: Mapping[str, list[str]]) -> str:
-    """The first few reasons, each on a line with the hosts that gave it."""
-    lines = by_reason((host, reason) for host, each in reasons.items() for reason in each)
-    more = [f"and {len(lines) - MAX_REASONS} more"] if lines[MAX_REASONS:] else []
-    return "\n".join(lines[:MAX_REASONS] + more)
+Pieces = tuple[Piece, ...]
+
+
+@disk.explained()
+def prepare(folder: Path, entries: Sequence[Entry]) -> Pieces:
+    """Lay out `entries` in the folder, and say which bytes it still lacks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lacking = []
+    for entry in entries:
+        path = folder / entry.path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if entry.kind == "folder":
+            path.mkdir(exist_ok=True)
+        elif entry.kind == "link":
+            path.unlink(missing_ok=True)
+            path.symlink_to(entry.content)
+        else:
+            if not path.exists():
+                path.touch(0o600)
+            if (have := path.stat().st_size) < entry.size_bytes:
+                lacking.append(Piece(entry.path, have, entry.size_bytes - have))
+    disk.need_space(folder, sum(piece.size_bytes for piece in lacking))
+    return tuple(lacking)
+
+
+def chunks(pieces: Pieces, limit_bytes: int = CHUNK_BYTES) -> Iterator[Pieces]:
+    """Small files share a chunk, and large ones are cut."""
+    chunk: list[Piece] = []
+    room = limit_bytes
+    for piece in pieces:
+        offset, end = piece.offset, piece.offset + piece.size_bytes
+        while offset < end:
+            size = min(room, end - offset)
+            chunk.append(Piece(piece.path, offset, size))
+            offset, room = offset + size, room - size
+            if not room or len(chunk) == CHUNK_FILES:
+                yield tuple(chunk)
+                chunk, room = [], limit_bytes
+    if chunk:
+        yield tuple(chunk)
+
+
+@disk.explained()
+def read(folder: Path, chunk: Pieces) -> bytes:
+    parts = []
+    for piece in chunk:
+        with (folder / piece.path).open("rb") as file:
+            file.seek(piece.offset)
+            parts.append(file.read(piece.size_bytes))
+        if len(parts[-1]) != piece.size_bytes:
+            raise WorkError(f"{folder / piece.path} changed while it was being sent")
+    return b"".join(parts)
+
+
+@disk.explained()
+def write(folder: Path, chunk: Pieces, data: bytes | memoryview) -> None:
+    rest = memoryview(data)
+    for piece in chunk:
+        try:
+            with (folder / piece.path).open("r+b") as file:
+                file.seek(piece.offset)
+                file.write(rest[: piece.size_bytes])
+                file.flush()
+                # Starts writing this chunk back and drops the earlier ones from the page cache, so the
+                # kernel reuses a few pages, which is cheaper, and the host's jobs keep their cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            if error.errno in disk.FULL:  # the host's jobs need the space more than a retry does
+                disk.remove(folder)
+            error.filename = str(folder / piece.path)
+            raise
+        rest = rest[piece.size_bytes :]
+
+
+@disk.explained()
+def verify(folder: Path, entries: Sequence[Entry], *, durable: bool = True) -> None:
+    """Read every file back against its checksum, and give it its mode. Wrong files are deleted."""
+    wrong = [
+        entry.path
+        for entry in entries
+        if entry.kind == "file" and sha256_of(folder / entry.path, cached=False) != entry.content
+    ]
+    for path in wrong:
+        (folder / path).unlink()
+    if wrong:
+        raise WorkError(
+            f"wrong checksum for '{wrong[0]}'" + (f" and {len(wrong) - 1} more" if wrong[1:] else ""),
+            hint="it changed while it was being sent, or was damaged on the way; try again",
+        )
+    real = [entry for entry in entries if entry.kind != "link"]
+    for entry in real:
+        (folder / entry.path).chmod(entry.mode)
+    # After every chmod, so that the file system commits its journal once and not once a file.
+    for entry in real if durable else ():
+        disk.sync(folder / entry.path)
+
+
+def put_files(files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(data)
 
 
 def send(
     fleet: Fleet,
     root: Path,
-    wanted: Mapping[str, tuple[Path, receive.Pieces]],
-    on_chunk: Callable[[list[str], int], None],
-) -> None:
-    """Give each host the pieces it lacks, into its folder. Hosts that lack the same share each chunk."""
+    wanted: Mapping[str, tuple[Path, Pieces]],
+    progress: Callable[[str], None],
+    cancel: threading.Event,
+) -> Answers[int]:
+    """Write into each host's folder the pieces that it lacks, and count the bytes. A host may fail alone."""
+    sent = Answers(dict.fromkeys(wanted, 0), {})
+    total_bytes = sum(piece.size_bytes for _, pieces in wanted.values() for piece in pieces)
     groups = defaultdict(list)
     for host, (_, pieces) in wanted.items():
         groups[pieces].append(host)
-    with ThreadPoolExecutor(1) as reader:
+    for pieces, hosts in groups.items():
+        for chunk, original, copies in _spread(fleet, root, pieces, hosts, cancel):
+            args = {host: (wanted[host][0], chunk, copies[host]) for host in hosts}
+            failed = fleet.each(write, args, timeout_s=CHUNK_TIMEOUT_S, cancel=cancel).errors
+            # The fault may lie with the host that passed the chunk on.
+            again = {host: args[host][:2] for host in failed if copies[host] is not original}
+            mended = fleet.each(write, again, original, timeout_s=CHUNK_TIMEOUT_S, cancel=cancel).values
+            for host in list(hosts):
+                if host in failed and host not in mended:
+                    sent.errors[host] = failed[host]
+                    del sent.values[host]
+                    hosts.remove(host)
+                else:
+                    sent.values[host] += sum(piece.size_bytes for piece in chunk)
+            if not hosts:
+                break
+            progress(f"sending: {sum(sent.values.values()) / total_bytes:.0%} of {total_bytes / 1e6:,.1f} MB")
+    return sent
 
-        def load(chunk: receive.Pieces) -> Any:
-            return fleet.share(receive.read(root, chunk))
 
-        for pieces, hosts in groups.items():
-            chunks = list(receive.chunks(pieces))
-            ahead = [reader.submit(load, chunk) for chunk in chunks[:1]]
-            for index, chunk in enumerate(chunks):
-                data = ahead.pop().result()
-                ahead = [reader.submit(load, each) for each in chunks[index + 1 : index + 2]]
-                args = {host: (wanted[host][0], chunk, data) for host in hosts}
-                on_hosts(fleet, receive.write, args, CHUNK_TIMEOUT_S)
-                on_chunk(hosts, sum(piece.size_bytes for piece in chunk))
+def _spread(
+    fleet: Fleet, root: Path, pieces: Pieces, hosts: Sequence[str], cancel: threading.Event
+) -> Iterator[tuple[Pieces, Any, dict[str, Any]]]:
+    """Each chunk in order, with its object in Ray's store here, and the object from which each host reads it.
+
+    A chunk leaves the controller once, and goes down a tree of hosts. Its root changes with each chunk, and
+    several chunks are on their way at once, so every host's link is used.
+    """
+
+    def hop(sources: dict[str, Any], relays: Sequence[str]) -> dict[str, Any]:
+        args = {host: (data, fleet.share if host in relays else None) for host, data in sources.items()}
+        return sources | fleet.each(_receive, args, timeout_s=CHUNK_TIMEOUT_S, cancel=cancel).values
+
+    def leave(chunk: Pieces, order: list[str]) -> tuple[Any, dict[str, Any]]:
+        original = fleet.share(read(root, chunk))
+        return original, hop(dict.fromkeys(order[:1], original), order[:1]) if order[1:] else {}
+
+    def descend(chunk: Pieces, order: list[str], left: Future[Any]) -> tuple[Pieces, Any, dict[str, Any]]:
+        original, copies = left.result()
+        relays = order[: (len(order) - 2) // FAN_OUT + 1]
+        while 0 < len(copies) < len(order):
+            level = range(len(copies), min(len(copies) * FAN_OUT + 1, len(order)))
+            sources = {order[index]: copies[order[(index - 1) // FAN_OUT]] for index in level}
+            copies |= {host: data or sources[host] for host, data in hop(sources, relays).items()}
+        return chunk, original, defaultdict(lambda: original, copies)
+
+    ahead: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(CHUNKS_AHEAD) as later:
+        for number, chunk in enumerate(chunks(pieces)):
+            others = deque(host for host in hosts if host != short_hostname())
+            others.rotate(-number)
+            ahead.append(later.submit(descend, chunk, list(others), first.submit(leave, chunk, list(others))))
+            if len(ahead) == CHUNKS_AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _receive(data: bytes, share: Callable[[bytes], Any] | None) -> Any:
+    """Ray brought the chunk to this host for the call. Other hosts get a shared copy from here alone."""
+    return share(data) if share else None
 
 
 def fetch(
-    fleet: Fleet, host: str, root: Path, manifest: Manifest, folder: Path, on_chunk: Callable[[], None]
+    fleet: Fleet, host: str, root: Path, manifest: Manifest, folder: Path, cancel: threading.Event
 ) -> None:
-    """Copy a host's folder to one here, and verify it."""
-    for chunk in receive.chunks(receive.prepare(folder, manifest.entries)):
-        receive.write(
-            folder, chunk, on_hosts(fleet, receive.read, {host: (root, chunk)}, CHUNK_TIMEOUT_S)[host]
-        )
-        on_chunk()
-    receive.verify(folder, manifest.entries)
+    """Copy files from a host's folder to one here, and verify them."""
+    for chunk in chunks(prepare(folder, manifest.entries)):
+        data = fleet.each(read, [host], root, chunk, timeout_s=CHUNK_TIMEOUT_S, cancel=cancel).all()[host]
+        write(folder, chunk, data)
+    verify(folder, manifest.entries)
