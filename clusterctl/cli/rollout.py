@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -68,8 +69,12 @@ def status_command(target: str | None, check: bool, same: bool, as_json: bool, *
 @options.hosts_option
 @options.address_option
 @options.skip_unreachable_option
+@options.push_option
+@options.textfile_option
 @json_option
-def undo_command(target: str | None, as_json: bool, **connection: Any) -> int:
+def undo_command(
+    target: str | None, push: str | None, textfile: Path | None, as_json: bool, **connection: Any
+) -> int:
     """Take back the last rollout, finished or not, on every host that it reached. No gate runs.
 
     TARGET is a destination folder or an artifact's name, and may be left out when there is only one.
@@ -79,20 +84,25 @@ def undo_command(target: str | None, as_json: bool, **connection: Any) -> int:
       clusterctl rollout undo
       clusterctl rollout undo /opt/ops --hosts gpu07
     """
-    from clusterctl.cli.show import print_step, print_summary
-    from clusterctl.deploy.rollout import status as rollout
+    from clusterctl.cli.live import Live
+    from clusterctl.cli.show import print_summary
+    from clusterctl.deploy.rollout.status import undo
     from clusterctl.export.documents import run_json
-    from clusterctl.store import new_run_id
+    from clusterctl.export.outputs import Exports
+    from clusterctl.run.control import exit_status
+    from clusterctl.run.run import Options
 
-    run_id = new_run_id()
-    with _connected(run_id, "rollout undo", connection) as (fleet, hosts, _):
-        run = rollout.undo(fleet, hosts, target, run_id)
-    terminal = Terminal(stderr=as_json)
-    print_step(terminal, run.steps[0])
-    print_summary(terminal, run)
+    exports = Exports(push, textfile)
+    exports.check()
+    with Live(Terminal(stderr=as_json)) as live:
+        run = undo(Options(**connection), target, live)
+        with live.printing() as terminal:
+            print_summary(terminal, run)
     if as_json:
         print_json(run_json(run))
-    return int(run.status != "ok")
+    for warning in exports.write(run):
+        Terminal(stderr=True).warn(warning)
+    return exit_status(run)
 
 
 def _print_status(terminal: Terminal, rows: Sequence[HostRelease]) -> None:

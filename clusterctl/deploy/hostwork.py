@@ -1,4 +1,4 @@
-"""What `build` and `rollout` share: reading their keys, and asking hosts things with the step's environment."""
+"""What `build` and `rollout` share: reading their keys, and probing hosts in the step's environment."""
 
 import copy
 import re

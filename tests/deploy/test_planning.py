@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from clusterctl.deploy.build.first_error import FirstError
-from clusterctl.deploy.rollout import measurements, waves
+from clusterctl.deploy.rollout import gate
+from clusterctl.deploy.rollout.spec import CompareSpec, WaveSize, split
 from clusterctl.model.errors import InputError, WorkError
 from clusterctl.run.apply import plan_offline, rehearse
 from clusterctl.run.run import load
@@ -113,7 +114,7 @@ def test_an_offline_plan_shows_the_commands_and_the_waves(tmp_path):
     ],
 )
 def test_waves(count, written, sizes):
-    assert [len(wave) for wave in waves.split(range(count), written.split())] == sizes
+    assert [len(wave) for wave in split(range(count), [*map(WaveSize.parse, written.split())])] == sizes
 
 
 @pytest.mark.parametrize(
@@ -133,9 +134,9 @@ def test_waves(count, written, sizes):
 def test_json_measurements(stdout, expected):
     if isinstance(expected, str):
         with pytest.raises(WorkError, match=expected):
-            measurements.from_output(stdout, "ms")
+            gate.from_output(stdout, "ms")
     else:
-        assert measurements.from_output(stdout, "ms") == expected
+        assert gate.from_output(stdout, "ms") == expected
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,10 @@ def test_json_measurements(stdout, expected):
     ],
 )
 def test_comparisons(before, after, low, high, passed):
-    assert measurements.compare("x", "n1", before, after, low, high).passed == passed
+    assert (
+        gate.compare(CompareSpec(step="s", metric="x", min=low, max=high), "n1", before, after).passed
+        == passed
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from clusterctl.deploy import artifacts
 from clusterctl.deploy.platform import Platform
 from clusterctl.deploy.rollout import archives, releases
 from clusterctl.deploy.rollout.journal import Mark, last_rollout
-from clusterctl.fleet.files import disk, manifest, receive
+from clusterctl.fleet.files import disk, manifest, transfer
 from clusterctl.model.errors import WorkError
 from tests.deploy.kit import content, tree
 from tests.support import ROOT
@@ -43,8 +43,8 @@ def send(into, version, spoil=lambda data: data):
     root = source(into, version)
     wanted = manifest.scan(root)
     pieces = releases.begin(into, wanted)
-    for chunk in receive.chunks(pieces, 7):
-        receive.write(releases.incoming_dir(into, wanted.release), chunk, spoil(receive.read(root, chunk)))
+    for chunk in transfer.chunks(pieces, 7):
+        transfer.write(releases.incoming_dir(into, wanted.release), chunk, spoil(transfer.read(root, chunk)))
     releases.install(into, wanted)
     return wanted.release, sum(piece.size_bytes for piece in pieces)
 
@@ -109,7 +109,7 @@ def test_a_wrong_checksum_makes_no_release(into):
 def test_a_disk_that_fills_during_the_transfer_gets_its_space_back(tmp_path):
     incoming = tree(tmp_path / "incoming", {"half": "received", "next": Path("/dev/full")})
     with pytest.raises(WorkError, match="incoming/next: the disk is full"):
-        receive.write(incoming, (receive.Piece("next", 0, 1),), b"x")
+        transfer.write(incoming, (transfer.Piece("next", 0, 1),), b"x")
     assert not incoming.exists()
 
 

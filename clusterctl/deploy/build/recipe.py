@@ -19,9 +19,8 @@ from clusterctl.deploy.platform import Platform
 from clusterctl.model.hosts import Host
 from clusterctl.plan.run import RunAction
 from clusterctl.plan.verb import Cell, Scope
-from clusterctl.playbook.nodes import Node
-
 from clusterctl.playbook.fields import Spec, Steps, Text, Texts, Whole, Words
+from clusterctl.playbook.nodes import Node
 
 SOMEWHERE = "<build>"
 

@@ -28,7 +28,7 @@ from clusterctl.deploy.platform import Platform
 from clusterctl.fleet.files import disk, manifest, transfer
 from clusterctl.fleet.files.manifest import Manifest
 from clusterctl.fleet.names import match
-from clusterctl.model.errors import ClusterctlError, InputError, WorkError
+from clusterctl.model.errors import ClusterctlError, InputError, UnreachableError, WorkError
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import Rank
 from clusterctl.model.records import BuildRecord
@@ -216,7 +216,9 @@ class BuildAction:
         manifest.check(made.entries, f"the artifact from {host}")
         self._check_outputs(group, made)
         with artifacts.workspace() as workspace:
-            transfer.fetch(runner.fleet, host, folder / "out", made, workspace / "files", runner.cancel)
+            pieces = transfer.prepare(workspace / "files", made.entries)
+            transfer.fetch(runner.fleet, host, folder / "out", pieces, workspace / "files", runner.cancel)
+            transfer.verify(workspace / "files", made.entries)
             artifact = Artifact(self.name, workspace / "files", made, group.torch, host)
             artifact = artifacts.keep(group.key, artifact, group.platform)
         ask(disk.remove, [host], folder)
@@ -279,8 +281,14 @@ def _named_builders(node: Node, scope: Scope, spec: BuildSpec) -> Sequence[Host]
         raise node["builder"].error(error.message, error.hint) from None
     if scope.fleet is None:
         known = {host.name: host for host in scope.hosts}
-        return [known.get(name) or Host(name, "<ip>") for name in selector.names] or scope.hosts[:1]
-    return scope.fleet.attach(match(selector, scope.fleet.members)).hosts
+        names = match(selector, known) if selector.names else ()
+        return [known.get(name) or Host(name, "<ip>") for name in names] or scope.hosts[:1]
+    hosts = scope.fleet.attach(
+        match(selector, scope.fleet.members), skip_unreachable=not selector.names
+    ).hosts
+    if not hosts:
+        raise UnreachableError("no `builder` host answers", hint="see `clusterctl nodes`")
+    return hosts
 
 
 VERB = Verb(BuildSpec, BuildAction, "Build an artifact once for each platform among the hosts.")

@@ -19,9 +19,9 @@ from clusterctl.fleet.files.transfer import DISK_TIMEOUT_S
 from clusterctl.fleet.links import list_reasons
 from clusterctl.model.errors import ClusterctlError
 from clusterctl.model.hosts import fold
+from clusterctl.model.launch import LEASE_S
 from clusterctl.model.records import Deployment, StepStatus
 from clusterctl.model.units import format_duration
-from clusterctl.node.guard import LEASE_S
 from clusterctl.plan.verb import Done, Runner
 
 LOCK_WAIT_S = LEASE_S + 5  # long enough for the locks of a killed controller to lapse
@@ -67,7 +67,12 @@ class Rollout:
     def run(self, waves: Sequence[Wave], prober: Prober) -> Done:
         if not self._todo:
             return self._done("ok" if self._name_versions() else "unchanged")
-        self._runner.must_finish("wait: the rollout is stopping, and will say which release each host has")
+        with self._runner.must_finish(
+            "wait: the rollout is stopping, and will say which release each host has"
+        ):
+            return self._roll(waves, prober)
+
+    def _roll(self, waves: Sequence[Wave], prober: Prober) -> Done:
         try:
             older = {host for host in self.ungated if self._has_older(host)}
             self._gates = [Gate(wave, older) for wave in waves]

@@ -190,7 +190,7 @@ def from_output(stdout: bytes, key: str) -> float:
 
 def from_result(result: Result | None, metric: str, size_bytes: int | None) -> float:
     if result is None or not (rows := result.figures):
-        raise WorkError(f"it gave no figure: {result and result.withheld or 'no result'}")
+        raise WorkError(f"it gave no figure: {(result and result.withheld) or 'no result'}")
     size_bytes = max(row.size_bytes for row in rows) if size_bytes is None else size_bytes
     values = [getattr(row, BENCH_METRICS[metric]) for row in rows if row.size_bytes == size_bytes]
     if len(values) != 1 or values[0] is None:

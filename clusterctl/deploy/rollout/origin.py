@@ -81,7 +81,7 @@ class FromBuild:
         alike = [each.artifact for each in forms if each.group.platform == platform]
         if len(alike) != 1:
             raise WorkError(
-                f"'{self._name}' was built for several platforms, and it is not clear which one fits {host} ({platform})",
+                f"'{self._name}' has several builds, and none clearly fits {host} ({platform})",
                 hint="add this host to the build's `hosts`",
             )
         return alike[0]

@@ -68,7 +68,7 @@ def status(options: Options, target: str | None) -> FleetReleases:
 
 
 def is_mixed(found: Sequence[Destination]) -> bool:
-    """Each platform has its own release. Those of one rollout, or with one version name, count as the same."""
+    """Each platform has its own release. Those of one rollout, or with one version name, count as one."""
     versions = {each.versions.get(each.release or "", each.release) for each in found}
     marks = [(each.journal.latest, each.release) for each in found]
     rollouts = {mark.rollout if mark and mark.release == release else release for mark, release in marks}
@@ -153,9 +153,9 @@ class _Undo:
         return {}
 
     def execute(self, runner: Runner) -> Done:
-        runner.must_finish("wait: the undo is nearly done, and will say which release each host has")
         args = {host: (Path(each.into),) for host, each in self.found.items()}
-        undone = runner.fleet.each(releases.undo, args, timeout_s=SWITCH_TIMEOUT_S)
+        with runner.must_finish("wait: the undo is nearly done, and will say which release each host has"):
+            undone = runner.fleet.each(releases.undo, args, timeout_s=SWITCH_TIMEOUT_S)
         rows = []
         for host, before in self.found.items():
             mark = before.journal.latest

@@ -6,10 +6,12 @@ import hashlib
 import json
 import os
 import stat
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -84,23 +86,25 @@ def _matches(parts: list[str], globs: list[str]) -> bool:
     return same and _matches(parts[1:], globs[1:])
 
 
-def sha256_of(path: Path, *, cached: bool = True) -> str:
+def sha256_of(path: Path, size_bytes: int = sys.maxsize, *, cached: bool = True) -> str:
     """Without `cached`, what has been read leaves the page cache, so a large file evicts nothing else."""
     digest, block = hashlib.sha256(), memoryview(bytearray(1 << 18))
     with path.open("rb", buffering=0) as file:
-        while size := file.readinto(block):
+        while size := file.readinto(block[: size_bytes - file.tell()]):
             digest.update(block[:size])
             if not cached and file.tell() % (16 << 20) == 0:
                 os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
     return digest.hexdigest()
 
 
-def listing(root: Path, exclude: Sequence[str] = ()) -> list[Entry]:
+def listing(root: Path, exclude: Sequence[str] = (), *, any_links: bool = False) -> list[Entry]:
     """A folder's checked entries, without reading any file. An exclusion with no slash holds at any depth."""
     entries = sorted(
-        _walk(root, [each if "/" in each.rstrip("/") else f"**/{each}" for each in exclude]), key=_path
+        _walk(root, [each if "/" in each.rstrip("/") else f"**/{each}" for each in exclude]),
+        key=attrgetter("path"),
     )
-    check(entries, str(root))
+    if not any_links:
+        check(entries, str(root))
     return entries
 
 
@@ -111,10 +115,6 @@ def scan(root: Path, exclude: Sequence[str] = ()) -> Manifest:
             for entry in listing(root, exclude)
         )
     )
-
-
-def _path(entry: Entry) -> str:
-    return entry.path
 
 
 def _walk(root: Path, exclude: Sequence[str]) -> Iterator[Entry]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clusterctl.fleet.files import disk
-from clusterctl.fleet.files.manifest import Entry, Manifest, sha256_of
+from clusterctl.fleet.files.manifest import Entry, sha256_of
 from clusterctl.fleet.links import Answers
 from clusterctl.model.errors import WorkError
 from clusterctl.model.paths import short_hostname
@@ -135,9 +135,11 @@ def verify(folder: Path, entries: Sequence[Entry], *, durable: bool = True) -> N
         disk.sync(folder / entry.path)
 
 
-def put_files(files: Mapping[str, bytes]) -> None:
+@disk.explained()
+def put_files(files: Mapping[str, bytes], mode: int = 0o666) -> None:
     for name, data in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch(mode)
         Path(name).write_bytes(data)
 
 
@@ -217,11 +219,8 @@ def _receive(data: bytes, share: Callable[[bytes], Any] | None) -> Any:
     return share(data) if share else None
 
 
-def fetch(
-    fleet: Fleet, host: str, root: Path, manifest: Manifest, folder: Path, cancel: threading.Event
-) -> None:
-    """Copy files from a host's folder to one here, and verify them."""
-    for chunk in chunks(prepare(folder, manifest.entries)):
+def fetch(fleet: Fleet, host: str, root: Path, pieces: Pieces, folder: Path, cancel: threading.Event) -> None:
+    """Write pieces of a host's folder into one here."""
+    for chunk in chunks(pieces):
         data = fleet.each(read, [host], root, chunk, timeout_s=CHUNK_TIMEOUT_S, cancel=cancel).all()[host]
         write(folder, chunk, data)
-    verify(folder, manifest.entries)
