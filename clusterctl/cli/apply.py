@@ -13,6 +13,7 @@ from clusterctl.cli.output import Terminal, json_option, print_json
 if TYPE_CHECKING:
     from clusterctl.export.outputs import Exports
     from clusterctl.playbook.loading import Playbook
+    from clusterctl.run.listener import Listener
     from clusterctl.run.run import Options
 
 
@@ -39,6 +40,7 @@ class _Reported(click.Command):
 @options.skip_unreachable_option
 @options.wait_option
 @options.force_option
+@click.option("--detach", is_flag=True, help="Print the run's id, and let it go on without this terminal.")
 @click.option(
     "--every",
     "every_s",
@@ -57,6 +59,7 @@ def apply_command(
     settings: tuple[str, ...],
     every_s: float | None,
     rounds: int | None,
+    detach: bool,
     verbose: bool,
     as_json: bool,
     **flags: Any,
@@ -67,6 +70,7 @@ def apply_command(
     Examples:
       clusterctl apply playbooks/allreduce.yaml
       clusterctl apply sweep.yaml --hosts 'gpu[01-16]' --set max_size=8G --junit sweep.xml
+      clusterctl apply train.yaml --detach
       clusterctl apply playbooks/health.yaml --every 1h --push http://127.0.0.1:9091
     """
     from clusterctl.export.outputs import Exports
@@ -78,10 +82,36 @@ def apply_command(
             raise click.UsageError("--rounds goes with --every")
         if every_s is not None and (as_json or every_s <= 0):
             raise click.UsageError("--every takes a time above zero, and cannot go with --json")
+        if every_s is not None and detach:
+            raise click.UsageError(
+                "--every cannot go with --detach, since each round is a run; use a service"
+            )
         exports.check()
         loaded = load(playbook, settings)
-    chosen = Options(**flags, monitoring=every_s is not None)
+    chosen = Options(**flags, monitoring=every_s is not None, detached=detach)
+    if detach:
+        return _detach(loaded, chosen, exports, as_json)
     return _watch(loaded, chosen, exports, every_s, rounds, verbose, as_json)
+
+
+def _detach(playbook: Playbook, chosen: Options, exports: Exports, as_json: bool) -> int:
+    from clusterctl.run.apply import apply
+    from clusterctl.run.detach import detach
+
+    def work(listener: Listener) -> None:
+        with exports.reporting_failure(playbook.name):
+            run = apply(playbook, chosen, listener)
+        for warning in exports.write(run):
+            listener.warn(warning)
+
+    notices = Terminal(stderr=True)
+    run_id = detach(work, notices.warn)
+    notices.line(f"started {playbook.name}; to watch it: clusterctl runs attach {run_id}", style="dim")
+    if as_json:
+        print_json({"run": run_id})
+    else:
+        Terminal().line(run_id)
+    return 0
 
 
 def _watch(

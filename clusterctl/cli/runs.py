@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import click
 
-from clusterctl.cli import runs_compare, runs_keep, runs_logs
+from clusterctl.cli import runs_compare, runs_keep, runs_live, runs_logs
 from clusterctl.cli.options import Parsed, run_argument, step_option, verbose_option
 from clusterctl.cli.output import Styled, Terminal, json_option, print_json, status
 from clusterctl.cli.show import print_step, print_summary
@@ -63,7 +63,7 @@ def list_command(hosts: str | None, limit: int, as_json: bool, **filters: Any) -
     """
     with Store() as store:
         found = store.runs(
-            **filters, hosts=None if hosts is None else any_of(hosts), limit=limit + 1 if limit else None
+            **filters, having=None if hosts is None else any_of(hosts), limit=limit + 1 if limit else None
         )
         held = {each.run_id for each in store.baselines()}
         entries = [list_entry(store.get(run.id), run.id in held) for run in found[: limit or None]]
@@ -152,8 +152,8 @@ def _print_run(terminal: Terminal, run: RunRecord, verbose: bool) -> None:
         from clusterctl.cli.diagnose import print_diagnosis
 
         print_diagnosis(terminal, run.diagnosis)
-    if run.error:
-        terminal.line("error: ", run.error, style="red")
+    if (fetched := Store().files_dir(run.id)).exists():
+        terminal.line(f"fetched files are in {fetched}")
 
 
 @runs_command.command("report")
@@ -197,6 +197,9 @@ def report_command(ref: str, output: Path | None, name: str | None, as_json: boo
 
 
 runs_command.add_command(runs_logs.logs_command)
+runs_command.add_command(runs_live.attach_command)
+runs_command.add_command(runs_live.wait_command)
+runs_command.add_command(runs_live.cancel_command)
 runs_command.add_command(runs_compare.compare_command)
 runs_command.add_command(runs_keep.baseline_command)
 runs_command.add_command(runs_keep.import_command)

@@ -7,10 +7,11 @@ import click
 from clusterctl.bench.compare import Change
 from clusterctl.cli.options import complete_run, step_option
 from clusterctl.cli.output import Styled, Terminal, json_option, print_json, status
-from clusterctl.cli.show import INDENT, print_heading
+from clusterctl.cli.show import INDENT, MAX_ROWS, print_heading, shorten
 from clusterctl.export.comparison import (
     Comparison,
     Difference,
+    OutputChange,
     StepComparison,
     compare_stored,
     comparison_json,
@@ -92,6 +93,8 @@ def _print_step(terminal: Terminal, step: StepComparison) -> None:
         )
         rows = (_row(each, kinds) for each in step.changes)
         terminal.table((*headers, ">speed", ">noise", ""), rows, indent=INDENT)
+    if step.outputs:
+        _print_outputs(terminal, step.outputs)
     if not step.changes or step.before.status != step.after.status:
         before, after = (
             (status(s.status), f" in {format_duration(s.duration_s)}") for s in (step.before, step.after)
@@ -99,6 +102,22 @@ def _print_step(terminal: Terminal, step: StepComparison) -> None:
         terminal.line(" " * INDENT, *before, ", then ", *after)
     for caution in step.cautions:
         terminal.line(" " * INDENT, "note: ", caution, style="yellow")
+
+
+def _print_outputs(terminal: Terminal, outputs: Sequence[OutputChange]) -> None:
+    if left_out := max(0, len(outputs) - MAX_ROWS):
+        outputs = sorted(outputs, key=lambda each: -abs(each.change or 0))[:MAX_ROWS]
+    rows = (
+        (each.name, each.host or "(median)", figure(each.before), figure(each.after), _percent(each.change))
+        for each in outputs
+    )
+    terminal.table(("output", "host", ">before", ">after", ">change"), rows, indent=INDENT)
+    if left_out:
+        terminal.line(" " * INDENT, f"{left_out} more changed less; --json has all", style="dim")
+
+
+def _percent(change: float | None) -> str:
+    return "-" if change is None else f"{change:+.1%}"
 
 
 def _row(change: Change, kinds: bool) -> list[Styled]:
@@ -109,7 +128,7 @@ def _row(change: Change, kinds: bool) -> list[Styled]:
         *[" ".join(filter(None, (change.dtype, change.op)))] * kinds,
         *(figure(row.time_us if row else None) for row in sides),
         *(figure(row.busbw if row else None) for row in sides),
-        ("-" if change.change is None else f"{change.change:+.1%}", style),
+        (_percent(change.change), style),
         "-" if change.noise is None else f"{'' if change.noise_measured else '~'}{change.noise:.1%}",
         (word, style),
     ]
@@ -126,5 +145,4 @@ def _print_differences(terminal: Terminal, differences: Sequence[Difference]) ->
 
 
 def _short(value: str | None) -> str:
-    text = "(none)" if value is None else value.replace("\n", " | ") or '""'
-    return text if len(text) <= _VALUE_CHARS else f"{text[:_VALUE_CHARS]}... (--json has it all)"
+    return shorten("(none)" if value is None else value.replace("\n", " | ") or '""', _VALUE_CHARS)

@@ -13,6 +13,7 @@ from clusterctl.model.units import format_duration, format_size, plural
 
 INDENT = 2
 MIN_BAR_WIDTH, BAR_WIDTH = 6, 24
+MAX_ROWS = 40  # of a table that has a row for each host
 _PAD = " " * INDENT
 
 
@@ -34,6 +35,7 @@ def print_outcome(terminal: Terminal, step: StepRecord, *, verbose: bool = False
         print_ranks(terminal, step.ranks)
     if step.result:
         print_result(terminal, step.result, ceiling=step.ceiling)
+    _print_outputs(terminal, step)
     for check in step.checks:
         terminal.line(_PAD, ("PASS ", "green") if check.passed else ("FAIL ", "red"), check.message)
     if step.builds:
@@ -108,6 +110,9 @@ def print_summary(terminal: Terminal, run: RunRecord) -> None:
         f": {run.name}{steps}{timing}",
         (f"; stored as {run.id}", "dim"),
     )
+    verdicts = [step.error for step in run.steps if step.signoff and step.status == "failed"]
+    for error in filter(None, (run.error, *verdicts)):
+        terminal.line(error, style=STATUS_STYLES[run.status])
 
 
 def _binding_cells(rank: RankRecord) -> tuple[str, ...]:
@@ -149,10 +154,29 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}" if 0 < value < 0.1 else f"{value:.2f}"
 
 
+def _print_outputs(terminal: Terminal, step: StepRecord) -> None:
+    """What each host wrote to $CLUSTERCTL_OUTPUT. Hosts that wrote the same share a row."""
+    names = list(dict.fromkeys(name for each in step.outcomes for name in each.outputs))
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for each in sorted(step.outcomes, key=lambda each: each.status != "failed") if names else ():
+        alike.setdefault(tuple(shorten(each.outputs.get(name, "-"), 60) for name in names), []).append(
+            each.host
+        )
+    if rows := [(fold(hosts), *values) for values, hosts in list(alike.items())[:MAX_ROWS]]:
+        terminal.table(("hosts", *names), rows, indent=INDENT)
+    if len(alike) > MAX_ROWS:
+        terminal.line(_PAD, f"and {len(alike) - MAX_ROWS} more rows; --json has all", style="dim")
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}... (--json has it all)"
+
+
 def _print_deployments(terminal: Terminal, step: StepRecord) -> None:
     alike: dict[tuple[str, str, str], list[str]] = {}
     for each in step.deployments:
-        alike.setdefault((each.state, (each.release or "-")[:12], each.into), []).append(each.host)
+        release = (each.release or "-")[:12] + (f" ({each.version})" if each.version else "")
+        alike.setdefault((each.state, release, each.into), []).append(each.host)
     if alike:
         rows = [
             (fold(hosts), (state, "green" if state == "live" else "yellow"), release, into)

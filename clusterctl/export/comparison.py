@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from shlex import join
+from statistics import median
 
 from clusterctl.bench.compare import Change, compare, unlike
 from clusterctl.export.documents import Document, fields
@@ -24,10 +26,21 @@ _NEW_EACH_TIME = frozenset({"MASTER_PORT"})
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    area: str  # run, vars, versions, topology, environment, benchmark, binding, limits or command
+    area: str  # run, vars, versions, topology, environment, benchmark, binding, limits, command or outputs
     name: str
     before: str | None  # None: not set
     after: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class OutputChange:
+    """A number that a step wrote to $CLUSTERCTL_OUTPUT. Whether more is better is not known."""
+
+    name: str
+    host: str | None  # None: the runs have no host in common, and these are their medians
+    before: float | None
+    after: float | None
+    change: float | None  # as a fraction of `before`
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +51,7 @@ class StepComparison:
     changes: list[Change]
     cautions: list[str]
     differences: list[Difference]
+    outputs: list[OutputChange]
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +113,7 @@ def comparison_json(comparison: Comparison) -> Document:
             "changes": [fields(change) | {"judgement": judgement(change)} for change in each.changes],
             "cautions": each.cautions,
             "differences": each.differences,
+            "outputs": each.outputs,
         }
         for each in comparison.steps
     ]
@@ -150,7 +165,24 @@ def compare_steps(before_run: str, before: StepRecord, after_run: str, after: St
     if bool(before.ranks) != bool(after.ranks):
         cautions.append("one of them recorded no ranks, so environment and bindings are not compared")
     differences = step_differences((before_run, before), (after_run, after))
-    return StepComparison(before_run, before, after, changes, cautions, differences)
+    return StepComparison(before_run, before, after, changes, cautions, differences, _outputs(before, after))
+
+
+def _outputs(before: StepRecord, after: StepRecord) -> list[OutputChange]:
+    by_host = not set(before.hosts).isdisjoint(after.hosts)
+    old, new = _figures(before, by_host), _figures(after, by_host)
+    pairs = ((key, old.get(key), new.get(key)) for key in sorted(new | old, key=itemgetter(0)))
+    return [
+        OutputChange(*key, a, b, (b - a) / abs(a) if a and b is not None else None) for key, a, b in pairs
+    ]
+
+
+def _figures(step: StepRecord, by_host: bool) -> dict[tuple[str, str | None], float]:
+    found: dict[tuple[str, str | None], list[float]] = {}
+    for outcome in step.outcomes:
+        for name, value in outcome.figures.items():
+            found.setdefault((name, outcome.host if by_host else None), []).append(value)
+    return {key: median(values) for key, values in found.items()}
 
 
 def baseline_for(step: StepRecord, baselines: Sequence[Baseline]) -> Baseline | None:
@@ -266,6 +298,13 @@ def _step_facts(run_id: str, step: StepRecord) -> _Facts:
     by_rank = {str(rank.rank): _rank_facts(rank) for rank in step.ranks}
     facts = {fact: value.replace(run_id, "<run>") for fact, value in _group(by_rank, _ranks)}
     facts |= {("run", f"matrix.{name}"): value_text(value) for name, value in step.matrix.items()}
+    words = {
+        each.host: {
+            ("outputs", name): text for name, text in each.outputs.items() if name not in each.figures
+        }
+        for each in step.outcomes
+    }
+    facts |= dict(_group(words, fold))
     if step.hosts:
         facts["run", "hosts"] = fold(step.hosts)
     if result := step.result:

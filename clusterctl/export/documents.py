@@ -20,7 +20,7 @@ def fields(record: Any, *without: str) -> Document:
 
 def run_json(run: RunRecord) -> Document:
     """`steps` has one entry a cell, as the plan does. A build or a gate holds its own in `steps`."""
-    entries = [fields(step, "parent") | {"steps": []} for step in run.steps]
+    entries: list[Document] = [fields(step, "parent") | {"steps": []} for step in run.steps]
     top: list[Document] = []
     for step, entry in zip(run.steps, entries, strict=True):
         (top if step.parent is None else entries[step.parent]["steps"]).append(entry)

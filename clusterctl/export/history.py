@@ -3,18 +3,22 @@
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 from clusterctl.export.names import matrix_text, step_label, step_path
 from clusterctl.model.errors import InputError, WorkError, suggest
+from clusterctl.model.hosts import HostNames
 from clusterctl.model.launch import Output
 from clusterctl.model.records import RunRecord, StepRecord
+from clusterctl.run.control import POLL_S
+from clusterctl.run.listener import Listener
 from clusterctl.store import Baseline, Store
 from clusterctl.store.baselines import candidates
 from clusterctl.store.logs import LogReader
 
-POLL_S = 0.2
+REPLAYED_LINES = 20  # of each rank
 
 StepLines = tuple[int, StepRecord, Iterable[Output]]  # a step's index, its record, and lines of its log
 
@@ -91,13 +95,36 @@ def read_logs(store: Store, run_id: str, query: LogQuery, *, follow: bool = Fals
         time.sleep(POLL_S)
 
 
-def any_of(hosts: str) -> Callable[[Collection[str]], bool]:
-    """A test of whether a run's hosts hold one of these."""
-    from clusterctl.model.hosts import short_name
+def any_of(hosts: str) -> Callable[[RunRecord], bool]:
+    """A test of whether a run used one of these hosts."""
     from clusterctl.playbook.hosts import parse_hosts
 
-    wanted = {short_name(name).lower() for name in parse_hosts(hosts).names}
-    return lambda names: any(short_name(name).lower() in wanted for name in names)
+    selector = parse_hosts(hosts)
+    if not selector.names or selector.labels or selector.without:
+        raise InputError("give host names or ranges, without labels or '!'", where="--host")
+
+    @cache
+    def test(addresses: tuple[tuple[str, str], ...]) -> bool:
+        return any(map(HostNames(dict(addresses)).find, selector.names))
+
+    return lambda run: test(tuple((host.name, host.ip) for host in run.hosts))
+
+
+def replay(store: Store, run_id: str, listener: Listener) -> None:
+    """Tell a listener what a stored run did, with the end of the output so far, and go on until it ends."""
+    for warning in store.header(run_id).warnings:
+        listener.warn(warning)
+    warned: dict[int, int] = {}  # for each step that has been started, how many of its warnings were told
+    for index, step, lines in read_logs(store, run_id, LogQuery(last=REPLAYED_LINES), follow=True):
+        if index not in warned:
+            listener.step_started(index, step)
+        for warning in step.warnings[warned.get(index, len(step.warnings)) :]:
+            listener.warn(warning)
+        warned[index] = len(step.warnings)
+        for line in lines:
+            listener.output(index, line)
+        if step.status != "running":
+            listener.step_ended(index, step)
 
 
 def named_baselines(store: Store, run: RunRecord, name: str | None) -> list[Baseline]:

@@ -1,5 +1,6 @@
 """Where state lives. The home may be shared by all hosts; the runtime folder never is."""
 
+import getpass
 import os
 import socket
 import stat
@@ -10,6 +11,13 @@ from clusterctl.model.errors import InputError, WorkError
 
 def short_hostname() -> str:
     return socket.gethostname().partition(".")[0]
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
 
 
 def expand(text: str) -> Path:

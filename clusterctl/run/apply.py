@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from clusterctl.fleet.locks import HostsBusy
+from clusterctl.fleet.names import left_out_lines
 from clusterctl.model.errors import UnreachableError, WorkError
 from clusterctl.model.records import RunRecord
 from clusterctl.model.units import format_duration
@@ -38,9 +39,7 @@ def plan(playbook: Playbook, options: Options, listener: Listener | None = None)
 
 def apply(playbook: Playbook, options: Options, listener: Listener | None = None) -> RunRecord:
     with open_run(playbook, options, listener) as run, ExitStack() as locks:
-        if options.monitoring:
-            _take_free_hosts(run, locks, force=options.force)
-        planned = run.planner.plan()
+        planned = _plan_round(run, locks) if options.monitoring else run.planner.plan()
         for warning in planned.warnings:
             run.warn(warning)
         records = run.run(planned.cells)
@@ -69,7 +68,19 @@ def repeat(once: Callable[[], int], every_s: float, rounds: int | None, listener
         time.sleep(pause_s)
 
 
-def _take_free_hosts(run: Run, locks: ExitStack, *, force: bool) -> None:
+def _plan_round(run: Run, locks: ExitStack) -> Plan:
+    """A round in which no host answers is stored too, or the hosts would still be shown as up."""
+    try:
+        _take_free_hosts(run, locks)
+        if not run.inventory.hosts and (silent := run.inventory.unreachable):
+            raise UnreachableError("; ".join(left_out_lines(silent)), hint="see `clusterctl nodes`")
+        return run.planner.plan()
+    except UnreachableError as error:
+        run.finish("failed", error=str(error))
+        raise
+
+
+def _take_free_hosts(run: Run, locks: ExitStack) -> None:
     planner, left_out = run.planner, run.inventory.left_out
     names = {
         host.name: None
@@ -83,5 +94,5 @@ def _take_free_hosts(run: Run, locks: ExitStack, *, force: bool) -> None:
             break
         except HostsBusy as busy:
             left_out |= {name: f"busy, held by {holder}" for name, holder in busy.holders.items()}
-    if free and not force:
+    if free and not run.options.force:
         left_out |= dict.fromkeys(run.fleet.gpu_users(free), "busy, its GPUs run other processes")

@@ -1,9 +1,230 @@
-"""Runs seen from outside their process: what runs now, waiting for one, and cancelling it."""
+"""Runs seen from outside their process: what runs now, waiting for one, and cancelling it.
 
-from clusterctl.model.records import RunRecord
+A request to cancel goes two ways: as a file in the run's folder, for whoever shares the store, and as a
+key at the cluster's head, for every other host.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from clusterctl.model.errors import ClusterctlError, InputError, UnreachableError
+from clusterctl.model.paths import short_hostname, user_name, write_file
+from clusterctl.model.records import RunRecord, RunStatus
+from clusterctl.store import Store, StoreError, codec
+
+if TYPE_CHECKING:
+    from clusterctl.fleet.ray.head import Head
 
 INTERRUPTED = 130
+HEARTBEAT_S = 10
+POLL_S = 0.2
+CLUSTER_POLL_S = 1.0
+ANSWER_S = 30  # how long a controller may take to hear a cancel, or to exit after its run
+
+CANCEL_FILE = "cancel"
+CONTROLLER_LOG = "controller.txt"  # a detached controller's own messages; locked while it lives
+_RUNS, _CANCELS = "runs/", "cancel/"
+
+
+@dataclass(frozen=True, slots=True)
+class ActiveRun:
+    run: str
+    playbook: str
+    user: str
+    controller: str  # the host that drives it
+    hosts: tuple[str, ...]
+    started_at: float
+    stopping: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    run: str
+    state: RunStatus | Literal["stopping"] = "stopping"  # or how it had already ended
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    job: str  # the controller's connection to the cluster, which ends when it dies
+    active: ActiveRun
 
 
 def exit_status(run: RunRecord) -> int:
     return {"ok": 0, "interrupted": INTERRUPTED}.get(run.status, 1)
+
+
+def active_run(run: RunRecord, controller: str, hosts: Iterable[str], *, stopping: bool = False) -> ActiveRun:
+    return ActiveRun(run.id, run.name, user_name(), controller, tuple(hosts), run.started_at, stopping)
+
+
+def list_active(store: Store, address: str | None) -> list[ActiveRun]:
+    """The cluster's runs and this store's, oldest first."""
+    with _cluster(address) as shared:
+        found = _on_cluster(shared) if shared else {}
+    for run, host in store.running():
+        # Of another host's process the cluster knows at once that it died, and the store only in time.
+        if run.id not in found and (host == short_hostname() or not shared or run.address != shared.address):
+            found[run.id] = active_run(run, host, (each.name for each in run.hosts))
+    return sorted(found.values(), key=lambda each: each.started_at)
+
+
+def cancel(store: Store, ref: str, address: str | None = None) -> Cancelled:
+    """Ask a run to stop, and return once it has heard."""
+    who = f"{user_name()}@{short_hostname()}"
+    try:
+        run = store.header(ref)
+    except InputError:
+        with _cluster(address) as shared:
+            if not (shared and (active := _named(shared, ref))):
+                raise
+            return _cancel_on_cluster(shared, active.run, who)
+    if run.status != "running":
+        return Cancelled(run.id, run.status)
+    if run.address and (run, short_hostname()) not in store.running():
+        # A new file can take a minute to show on another host's NFS mount.
+        with suppress(UnreachableError), _cluster(address or run.address) as shared:
+            if shared and run.id in _on_cluster(shared):
+                return _cancel_on_cluster(shared, run.id, who)
+    request = store.folder(run.id, make=True) / CANCEL_FILE
+    write_file(request.with_suffix(".new"), who)
+    request.with_suffix(".new").replace(request)
+    _await_answer(run.id, lambda: not request.exists() or store.header(run.id).status != "running")
+    return Cancelled(run.id)
+
+
+def find(store: Store, ref: str) -> RunRecord:
+    """A run's header. If the run is only in another store, the error says where."""
+    try:
+        return store.header(ref)
+    except InputError as error:
+        with suppress(ClusterctlError), _cluster(None) as shared:
+            if shared and (run := _named(shared, ref)):
+                error.message = f"run {run.run} is not in this host's store"
+                error.hint = f"{run.user} started it on {run.controller}; run this command there"
+        raise
+
+
+def wait(store: Store, ref: str, timeout_s: float = math.inf) -> RunRecord:
+    """The run once it is over, and once a detached controller has written its files. Raises TimeoutError."""
+    run_id = find(store, ref).id
+    if not _until(lambda: store.header(run_id).status != "running", timeout_s):
+        raise TimeoutError(f"run {run_id} is still running after {timeout_s:g} s")
+    _until(lambda: not _locked(store.folder(run_id) / CONTROLLER_LOG), ANSWER_S)
+    return store.get(run_id)
+
+
+@contextmanager
+def reachable(
+    store: Store, shared: Head | None, describe: Callable[[], ActiveRun], stop: Callable[[str], None]
+) -> Iterator[None]:
+    """In the controller: show that the run is alive, and call `stop` with the name of who cancels it."""
+    over = threading.Event()
+    # Two threads, so that neither a hung disk nor a silent head keeps the other from being heard.
+    threads = [threading.Thread(target=_watch_store, args=(store, describe().run, stop, over), daemon=True)]
+    if shared:
+        about = shared, shared.job, describe, stop, over
+        threads.append(threading.Thread(target=_watch_cluster, args=about, daemon=True))
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        for thread in threads:
+            thread.join(2 * CLUSTER_POLL_S)
+
+
+def _watch_store(store: Store, run_id: str, stop: Callable[[str], None], over: threading.Event) -> None:
+    request, beat_at = store.folder(run_id) / CANCEL_FILE, time.monotonic()
+    while not over.wait(POLL_S):
+        with suppress(OSError):
+            stop(request.read_text(errors="replace"))
+            request.unlink()
+        if time.monotonic() - beat_at >= HEARTBEAT_S:
+            beat_at = time.monotonic()
+            with suppress(StoreError):  # the next step's save reports it
+                store.heartbeat(run_id)
+
+
+def _watch_cluster(
+    shared: Head,
+    job: str,
+    describe: Callable[[], ActiveRun],
+    stop: Callable[[str], None],
+    over: threading.Event,
+) -> None:
+    run_id, told = describe().run, None
+    while True:
+        with suppress(ClusterctlError):  # a head that is gone ends the run by another way
+            if told and (who := shared.get(_CANCELS + run_id)):
+                stop(who.decode(errors="replace"))
+            if (now := describe()) != told:
+                shared.put(_RUNS + run_id, codec.dumps(_Entry(job, now)).encode())
+                told = now
+        if over.wait(CLUSTER_POLL_S):
+            break
+    with suppress(ClusterctlError):
+        shared.delete(_RUNS + run_id)
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator[Head | None]:
+    from clusterctl.fleet.cluster.connection import choose_address, shared_state
+
+    with shared_state(chosen) if (chosen := choose_address(address)) else nullcontext() as shared:
+        yield shared
+
+
+def _on_cluster(shared: Head) -> dict[str, ActiveRun]:
+    entries = {key: codec.loads(_Entry, value) for key, value in shared.items(_RUNS).items()}
+    for key in [key for key, entry in entries.items() if not shared.is_live(entry.job)]:
+        shared.delete(_CANCELS + entries.pop(key).active.run)
+        shared.delete(key)
+    return {entry.active.run: entry.active for entry in entries.values()}
+
+
+def _named(shared: Head, start: str) -> ActiveRun | None:
+    found = [each for run_id, each in _on_cluster(shared).items() if start and run_id.startswith(start)]
+    return found[0] if len(found) == 1 else None
+
+
+def _cancel_on_cluster(shared: Head, run_id: str, who: str) -> Cancelled:
+    shared.put(_CANCELS + run_id, who.encode())
+    _await_answer(run_id, lambda: not (run := _on_cluster(shared).get(run_id)) or run.stopping)
+    shared.delete(_CANCELS + run_id)
+    return Cancelled(run_id)
+
+
+def _await_answer(run_id: str, heard: Callable[[], bool]) -> None:
+    if not _until(heard, ANSWER_S):
+        raise UnreachableError(
+            f"run {run_id} has not answered in {ANSWER_S} s; its clusterctl process may be paused or cut off",
+            hint="the run stops when that process goes on; `clusterctl ps` shows its host",
+        )
+
+
+def _until(condition: Callable[[], bool], timeout_s: float) -> bool:
+    deadline, pause_s = time.monotonic() + timeout_s, 0.01
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause_s := min(POLL_S, pause_s * 1.5))
+    return True
+
+
+def _locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -7,6 +7,7 @@ with open_run(playbook, options, listener, kind="tune") as run:
 """
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -14,12 +15,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from clusterctl import __version__, topology
+from clusterctl.fleet.cluster import Member
 from clusterctl.fleet.files.transfer import put_files
 from clusterctl.fleet.fleet import Fleet, open_fleet
 from clusterctl.model.hosts import Host
-from clusterctl.model.records import Diagnosis, HostRecord, RunKind, RunRecord, RunStatus, StepRecord
+from clusterctl.model.paths import short_hostname
+from clusterctl.model.records import (
+    Diagnosis,
+    HostRecord,
+    MemberRecord,
+    RunKind,
+    RunRecord,
+    RunStatus,
+    StepRecord,
+)
 from clusterctl.model.secrets import Secrets
 from clusterctl.plan.hosts import LiveInventory
 from clusterctl.plan.planner import Planner
@@ -27,12 +39,11 @@ from clusterctl.plan.verb import Cell
 from clusterctl.plan.verbs import VERBS
 from clusterctl.playbook.hosts import HostSelector, parse_hosts
 from clusterctl.playbook.loading import Playbook, load_playbook
+from clusterctl.run import control
 from clusterctl.run.listener import Listener
 from clusterctl.run.runner import Execution, learn_secrets
 from clusterctl.run.signals import cancel_on_signals
 from clusterctl.store import Store, StoreError, new_run_id
-
-HEARTBEAT_S = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +54,7 @@ class Options:
     wait_s: float = 0
     force: bool = False
     monitoring: bool = False  # leave out hosts that are busy or do not answer
+    detached: bool = False  # this process has no terminal, and nobody sees it die
 
 
 def load(path: Path, settings: Sequence[str] = ()) -> Playbook:
@@ -82,6 +94,9 @@ class Run:
         self._execution = execution
         self._lock = threading.Lock()
         self._shipped: set[tuple[str, str]] = set()
+        self._reachable = ExitStack()
+        self._cancelled_by: str | None = None
+        self._protected: str | None = None  # why no signal may end this process
 
     @property
     def planner(self) -> Planner:
@@ -100,6 +115,9 @@ class Run:
             if not self.began:
                 self._save()
                 self.began = True
+                self._reachable.enter_context(
+                    control.reachable(self.store, self.fleet.shared, self._describe, self._stop)
+                )
                 self.listener.run_began(self.id, len(cells))
         return self._execution.run(cells)
 
@@ -116,7 +134,11 @@ class Run:
     ) -> RunRecord:
         """Store the run's end. If it was interrupted, that is its status."""
         self.ended = True
-        status = "interrupted" if self.cancel.is_set() else status
+        if self.cancel.is_set():
+            status, error = (
+                "interrupted",
+                error or (self._cancelled_by and f"cancelled by {self._cancelled_by}"),
+            )
         self._record = replace(
             self._record, status=status, ended_at=time.time(), diagnosis=diagnosis, error=error
         )
@@ -124,7 +146,44 @@ class Run:
 
     def may_wait(self, earlier_signals: int) -> bool:
         """One signal stops the ranks and keeps the run. A second leaves at once, and the lease cleans up."""
-        return self.began and not earlier_signals
+        self._protected = self._execution.must_finish or self._protected
+        if self._protected and earlier_signals:
+            self.listener.warn(self._protected)
+        return bool(self._protected) or (self.began and not self.ended and not earlier_signals)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error and self.began and not self.ended:
+            with suppress(StoreError):  # the first failure is the one to report
+                self.finish("failed", error=str(error) or None)
+        self._reachable.close()
+
+    def protect_the_report(self) -> None:
+        """After an interrupted rollout, more Ctrl-C must not cost the user the state of each host."""
+        if self._protected:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def _stop(self, who: str) -> None:
+        if not self.cancel.is_set():
+            self._cancelled_by = who
+            self.listener.warn(f"{who} cancelled this run")
+            self.cancel.set()
+
+    def _describe(self) -> control.ActiveRun:
+        hosts = list(self.inventory.hosts)
+        return control.active_run(self._record, short_hostname(), hosts, stopping=self.cancel.is_set())
+
+    def _members(self) -> tuple[MemberRecord, ...]:
+        def up(member: Member) -> bool | None:
+            if not member.alive or member.name in self.inventory.unreachable:
+                return False
+            return member.name in self.inventory.hosts or None
+
+        if self.fleet.embedded and not self.options.monitoring:  # it says nothing of a cluster's members
+            return ()
+        return tuple(MemberRecord(each.name, up(each), each.drained) for each in self.fleet.members.values())
 
     def _save(self) -> RunRecord:
         hosts, topologies = [], {}
@@ -143,6 +202,9 @@ class Run:
             playbook_text=self._record.playbook_text and secrets.yaml(self._record.playbook_text),
             hosts=secrets.scrub(tuple(hosts)),
             topologies=topologies,
+            members=self._members(),
+            address=self.fleet.shared.address if self.fleet.shared else None,
+            detached=self.options.detached,
         )
         self.store.save_run(record)
         return record
@@ -167,37 +229,25 @@ def open_run(
     playbook = None if isinstance(source, str) else source
     record = _new_record(source, kind)
     only = parse_hosts(options.hosts) if options.hosts is not None else None
-    with ExitStack() as stack:
-        store = stack.enter_context(Store())
-        listener.progress("connecting")
-        fleet = stack.enter_context(
-            open_fleet(options.address, run_id=record.id, purpose=f"{kind} {record.name}")
-        )
-        inventory = LiveInventory(
-            fleet, only, skip_unreachable=options.skip_unreachable or options.monitoring
-        )
+    skip_unreachable = options.skip_unreachable or options.monitoring
+    listener.progress("connecting")
+    with (
+        ExitStack() as signals,  # our handlers stay while the fleet closes
+        Store() as store,
+        open_fleet(options.address, run_id=record.id, purpose=f"{kind} {record.name}") as fleet,
+    ):
+        inventory = LiveInventory(fleet, only, skip_unreachable=skip_unreachable)
+        secrets = known_secrets(playbook) if playbook else Secrets(os.environ)
+        cancel = threading.Event()
         execution = Execution(
-            fleet,
-            store,
-            record.id,
-            record.name,
-            listener,
-            known_secrets(playbook) if playbook else Secrets(os.environ),
-            threading.Event(),
-            options.force,
-            options.wait_s,
+            fleet, store, record.id, record.name, listener, secrets, cancel, options.force, options.wait_s
         )
         run = Run(record, playbook, options, inventory, execution)
-        stack.enter_context(cancel_on_signals(run.cancel, run.may_wait))
-        stack.enter_context(_heartbeat(run))
+        signals.callback(run.protect_the_report)
+        signals.enter_context(cancel_on_signals(cancel, run.may_wait))
         listener.progress("planning")
-        try:
+        with run:
             yield run
-        except BaseException as error:
-            if run.began and not run.ended:
-                with suppress(StoreError):  # the first failure is the one to report
-                    run.finish("failed", error=str(error) or None)
-            raise
 
 
 def _new_record(source: Playbook | str, kind: RunKind) -> RunRecord:
@@ -208,22 +258,3 @@ def _new_record(source: Playbook | str, kind: RunKind) -> RunRecord:
         return record
     source.require_vars()
     return replace(record, playbook_path=str(source.path), playbook_text=source.text, vars=source.vars)
-
-
-@contextmanager
-def _heartbeat(run: Run) -> Iterator[None]:
-    stop = threading.Event()
-
-    def beat() -> None:
-        while not stop.wait(HEARTBEAT_S):
-            if run.began:
-                with suppress(StoreError):  # the next step's save reports it
-                    run.store.heartbeat(run.id)
-
-    thread = threading.Thread(target=beat, name="store heartbeat", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join(HEARTBEAT_S)

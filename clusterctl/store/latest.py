@@ -4,11 +4,11 @@ An entry goes when its run is pruned. An older one never takes its place: it wou
 """
 
 import sqlite3
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Generic, TypeVar
 
-from clusterctl.model.records import RunRecord, StepRecord
+from clusterctl.model.records import MemberRecord, RunRecord, StepRecord
 from clusterctl.store import codec, runs
 
 T = TypeVar("T")
@@ -35,6 +35,8 @@ def note_run(db: sqlite3.Connection, run: RunRecord) -> None:
     _note(db, run.id, run.started_at, "playbook", (run.name, run.kind), "{}")
     if run.diagnosis is not None and run.status != "interrupted":  # half of one must not clear a suspect
         note("diagnosis", (run.name,), codec.dumps(run.diagnosis))
+    if run.members:
+        _note_members(db, run)
     for host in run.hosts:
         note("host", (host.name,), codec.dumps(host))
         if host.topology is not None and host.topology in run.topologies:
@@ -47,7 +49,9 @@ def note_step(db: sqlite3.Connection, run_id: str, step: StepRecord, record: str
     ).fetchone()
     note = partial(_note, db, run_id, (step.started_at or started_at) + step.duration_s)
     if kind == "apply" and step.status not in ("running", "skipped"):
-        note("step", (name, step.groups, step.name, step.matrix, sorted(step.hosts)), record)
+        series = name, step.groups, step.name, step.matrix, sorted(step.hosts)
+        db.execute("DELETE FROM latest WHERE topic = 'busy' AND key = ?", (codec.key(series),))
+        note("busy" if step.error_kind == "busy" else "step", series, record)
     for deployment in step.deployments:
         note("deployment", (deployment.host, deployment.into), codec.dumps(deployment))
 
@@ -74,10 +78,28 @@ def read_runs(db: sqlite3.Connection) -> list[RunRecord]:
         "SELECT name, kind FROM latest CROSS JOIN runs ON id = run_id WHERE topic = 'playbook' ORDER BY at"
     )
     ended = (
-        next((run for run in runs.headers(db, name, kind) if run.status != "running"), None)
+        next((run for run in runs.headers(db, name, kind) if _counts(db, run)), None)
         for name, kind in db.execute(query).fetchall()
     )
     return [run for run in ended if run is not None]
+
+
+def read_members(db: sqlite3.Connection) -> list[Latest[MemberRecord]]:
+    snapshots = read(db, "members", tuple[MemberRecord, ...])
+    return [Latest(each.run, member, each.at) for each in snapshots for member in each.value]
+
+
+def _counts(db: sqlite3.Connection, run: RunRecord) -> bool:
+    if run.status != "failed":
+        return run.status != "running"
+    return {step.error_kind for step in runs.steps(db, run).values() if step.status == "failed"} != {"busy"}
+
+
+def _note_members(db: sqlite3.Connection, run: RunRecord) -> None:
+    """One entry for all, so that a host that left the cluster goes. A run learns of them as it starts."""
+    before = {each.value.name: each.value.up for each in read_members(db)}
+    members = [replace(each, up=before.get(each.name)) if each.up is None else each for each in run.members]
+    _note(db, run.id, run.started_at, "members", (), codec.dumps(members))
 
 
 def _note(db: sqlite3.Connection, run_id: str, at: float, topic: str, series: object, record: str) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from clusterctl.model.errors import InputError, suggest
 from clusterctl.model.paths import short_hostname
-from clusterctl.model.records import RunRecord, StepRecord
+from clusterctl.model.records import RunRecord, RunStatus, StepRecord
 from clusterctl.model.units import parse_duration
 from clusterctl.store import codec
 
@@ -155,6 +155,12 @@ def headers(
         yield _header(*row)
 
 
+def running(db: sqlite3.Connection) -> list[tuple[RunRecord, str]]:
+    rows = db.execute(f"{_HEADERS} WHERE controller IS NOT NULL").fetchall()
+    found = ((_header(*row), codec.loads(Controller, row[1]).host) for row in rows)
+    return [(run, host) for run, host in found if run.status == "running"]
+
+
 def steps(db: sqlite3.Connection, run: RunRecord, first: int = 0) -> dict[int, StepRecord]:
     query = "SELECT position, record FROM steps WHERE run_id = ? AND position >= ? ORDER BY position"
     rows = db.execute(query, (run.id, first)).fetchall()
@@ -191,7 +197,8 @@ def this_process() -> Controller:
 
 def abandoned(run: RunRecord, controller: Controller, heartbeat_at: float) -> RunRecord:
     error = f"its controller (process {controller.pid} on {controller.host}) died or stopped answering"
-    return replace(run, status="interrupted", ended_at=max(heartbeat_at, run.started_at), error=error)
+    status: RunStatus = "lost" if run.detached else "interrupted"
+    return replace(run, status=status, ended_at=max(heartbeat_at, run.started_at), error=error)
 
 
 def cut_short(step: StepRecord, run: RunRecord) -> StepRecord:

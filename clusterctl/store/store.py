@@ -5,7 +5,7 @@ import shutil
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from clusterctl.model.paths import home, write_file
-from clusterctl.model.records import Deployment, Diagnosis, HostRecord, RunRecord, StepRecord
+from clusterctl.model.records import Deployment, Diagnosis, HostRecord, MemberRecord, RunRecord, StepRecord
 from clusterctl.store import baselines, codec, files, latest, runs
 from clusterctl.store.baselines import Baseline
 from clusterctl.store.database import Database, StoreError, current_format, explain
@@ -108,12 +108,21 @@ class Store:
         return LogReader(self.log_path(run_id, index))
 
     def log_path(self, run_id: str, index: int) -> Path:
-        return files.run_folder(self.root, run_id) / f"{index}.log"
+        return self.folder(run_id) / f"{index}.log"
+
+    def folder(self, run_id: str, *, make: bool = False) -> Path:
+        folder = files.run_folder(self.root, run_id)
+        if make:
+            files.make_private(folder)
+        return folder
+
+    def files_dir(self, run_id: str) -> Path:
+        """Where `fetch` steps put each host's files."""
+        return self.folder(run_id) / "files"
 
     def write_output(self, run_id: str, chosen: Path | None, name: str, text: str) -> Path:
         """Write a file where the user chose, and always beside the logs, so that a bad path loses nothing."""
-        kept = files.run_folder(self.root, run_id) / name
-        files.make_private(kept.parent)
+        kept = self.folder(run_id, make=True) / name
         write_file(kept, text)
         if chosen:
             write_file(chosen, text, hint=f"see {kept}")
@@ -142,17 +151,22 @@ class Store:
         kind: str | None = None,
         status: str | None = None,
         since: float | None = None,
-        hosts: Callable[[Collection[str]], object] | None = None,
+        having: Callable[[RunRecord], bool] | None = None,
         limit: int | None = None,
     ) -> list[RunRecord]:
-        """Headers (no steps or topologies), newest first. `hosts` judges the names of a run's hosts."""
+        """Headers (no steps or topologies), newest first."""
         with self._reading() as db:
             found = (
                 run
                 for run in runs.headers(db, name, kind, since)
-                if status in (None, run.status) and (not hosts or hosts([host.name for host in run.hosts]))
+                if status in (None, run.status) and (not having or having(run))
             )
             return list(islice(found, limit))
+
+    def running(self) -> list[tuple[RunRecord, str]]:
+        """The header of each run that is running, with the host that drives it."""
+        with self._reading() as db:
+            return runs.running(db)
 
     def baseline(
         self, playbook: str, step: str, matrix: Mapping[str, Any], name: str = "default"
@@ -177,11 +191,21 @@ class Store:
 
     def latest_steps(self) -> list[Latest[StepRecord]]:
         """The newest step that ran to an end, of each (playbook, groups, step, matrix, hosts), oldest
-        first. Only applies count, and a skipped step leaves the last real one in place."""
+        first. Only applies count, and a skipped or busy step leaves the last real one in place."""
         return self._latest("step", StepRecord)
 
+    def latest_busy_steps(self) -> list[Latest[StepRecord]]:
+        """Of the same series, those that were refused for busy hosts and have not run since."""
+        return self._latest("busy", StepRecord)
+
+    def latest_members(self) -> list[Latest[MemberRecord]]:
+        """The cluster's members as the newest run found them. `up` may come from an earlier run."""
+        with self._reading() as db:
+            return latest.read_members(db)
+
     def latest_runs(self) -> list[RunRecord]:
-        """The header of the newest run that is over, of each (playbook, kind). Imports are left out."""
+        """The header of the newest run that is over, of each (playbook, kind). Imports are left out,
+        and so are runs that failed only because their hosts were busy."""
         with self._reading() as db:
             return latest.read_runs(db)
 

@@ -1,6 +1,7 @@
 """What every command does when it fails."""
 
 import json
+import socket
 import subprocess
 from xml.etree import ElementTree
 
@@ -36,7 +37,7 @@ def test_every_command_with_json_prints_a_usage_error_as_json(monkeypatch, capsy
         ("p.yaml --wait soon", 2, "input", "not a duration"),
         ("p.yaml --no-such-flag", 2, "input", "--no-such-flag"),
         ("p.yaml --rounds 2", 2, "input", "--rounds goes with --every"),
-        ("p.yaml --address 127.0.0.1:1", 3, "unreachable", "127.0.0.1:1"),
+        ("p.yaml --address 127.0.0.1:PORT", 3, "unreachable", "127.0.0.1:"),
     ],
 )
 def test_apply_that_cannot_start_prints_the_error_and_replaces_the_report(
@@ -44,7 +45,10 @@ def test_apply_that_cannot_start_prints_the_error_and_replaces_the_report(
 ):
     (tmp_path / "p.yaml").write_text('steps: [{name: s, run: ["true"]}]')
     (report := tmp_path / "j.xml").write_text("yesterday's")
-    error = clusterctl_json("apply", *args.split(), "--junit", report, expect=status, cwd=tmp_path)["error"]
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        args = args.replace("PORT", str(deaf.getsockname()[1])).split()
+        error = clusterctl_json("apply", *args, "--junit", report, expect=status, cwd=tmp_path)["error"]
     assert (error["kind"], words in error["message"]) == (kind, True)
     assert words in ElementTree.parse(report).find(".//testcase/error").text
 

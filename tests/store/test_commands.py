@@ -11,7 +11,7 @@ import pytest
 
 from clusterctl.cli import main
 from clusterctl.model.launch import Output
-from clusterctl.model.records import Diagnosis, HostRecord, Suspect
+from clusterctl.model.records import Diagnosis, HostOutcome, HostRecord, Suspect
 from clusterctl.store import Store
 from tests.records import TOPOLOGY, result, run, step, stored
 from tests.support import CLUSTERCTL, shared
@@ -431,3 +431,25 @@ def test_raw_is_exact_or_says_that_it_is_not():
     )
     assert (exact.stdout, exact.stderr) == (data, b"")
     assert b"this output was changed: 1 value" in changed.stderr
+
+
+def test_outputs_are_shown_and_compared_by_host_or_else_by_their_medians(runs):
+    def disks(firmware, **speeds):
+        outcomes = tuple(
+            HostOutcome(host, "ok", None, {"gbps": str(gbps), "firmware": firmware}, {"gbps": gbps})
+            for host, gbps in speeds.items()
+        )
+        stored(step("disks", verb="script", result=None, hosts=tuple(speeds), outcomes=outcomes))
+
+    def changes(document):
+        return [(each["host"], each["change"]) for each in document["steps"][0]["outputs"]]
+
+    disks("v1", n1=4, n2=4)
+    assert ["n[1-2]", "4", "v1"] in [line.split() for line in runs("show").splitlines()]
+    disks("v2", n1=4, n2=3)
+    document = runs("compare", "--json")
+    assert changes(document) == [("n1", 0), ("n2", -0.25)]
+    assert differences(document) == {("outputs", "firmware"): ("v1", "v2")}
+    assert "-25.0%" in runs("compare")
+    disks("v2", n8=7)
+    assert changes(runs("compare", "--json")) == [(None, 1.0)]

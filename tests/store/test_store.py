@@ -7,13 +7,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 
 from clusterctl.model.errors import InputError
 from clusterctl.model.launch import Output
-from clusterctl.model.records import Deployment, Diagnosis, HostRecord, PairRecord, StepRecord
+from clusterctl.model.records import Deployment, Diagnosis, HostRecord, MemberRecord, PairRecord, StepRecord
 from clusterctl.store import Baseline, Store, codec, runs
 from clusterctl.store.upkeep import outdated, prune
 from tests.records import result, run, step, stored
@@ -264,3 +264,27 @@ def test_prune_spares_what_is_needed_and_leaves_nothing_of_the_rest(home, store)
     assert [each.value.name for each in store.latest_steps()] == ["ship"]  # not the baseline's older figure
     with store.database.reading() as db:
         assert db.execute("SELECT * FROM topologies").fetchall() == []
+
+
+def test_a_busy_step_leaves_the_last_figure_and_the_last_outcome(store):
+    stored(step(started_at=1), id="good", started_at=1)
+    stored(step(status="failed", error_kind="busy", result=None, started_at=2), status="failed", started_at=2)
+    assert [each.value.result.peak.busbw for each in store.latest_steps()] == [20.0]
+    assert [each.id for each in store.latest_runs()] == ["good"]
+    assert len(store.latest_busy_steps()) == 1
+    stored(step(status="failed", result=None, started_at=3), id="bad", status="failed", started_at=3)
+    assert [each.value.result for each in store.latest_steps()] == [None]
+    assert ([each.id for each in store.latest_runs()], store.latest_busy_steps()) == (["bad"], [])
+
+
+def test_members_keep_what_an_earlier_run_knew_and_go_when_they_leave(store):
+    def members():
+        return [astuple(each.value) for each in store.latest_members()]
+
+    stored(
+        members=(MemberRecord("a", True), MemberRecord("b", False), MemberRecord("c", False)), started_at=2
+    )
+    stored(members=(MemberRecord("a", True, "fan"), MemberRecord("b", None)), started_at=3)
+    assert members() == [("a", True, "fan"), ("b", False, None)]
+    stored(members=(MemberRecord("b", True),), started_at=1, ended_at=9)  # a long job, which began before
+    assert members() == [("a", True, "fan"), ("b", False, None)]
