@@ -5,8 +5,10 @@ import shutil
 import sqlite3
 import tempfile
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -24,6 +26,7 @@ from clusterctl.store.logs import LogReader, LogWriter
 
 T = TypeVar("T")
 
+_FLUSHES_PER_S = 10
 _SPARE_PLACES = (None, "/dev/shm")  # the temporary folder, which may be on the same full disk, then memory
 
 
@@ -42,7 +45,9 @@ class Store:
         self._queue_lock = threading.Lock()
         self._queue: dict[tuple[str, int], StepRecord] = {}
         self._writer: ThreadPoolExecutor | None = None
-        self._flush: Future[None] | None = None
+        self._flush_due = False
+        self._flushed_at: deque[float] = deque(maxlen=_FLUSHES_PER_S)
+        self._closing = threading.Event()
         self._behind = False  # the last write failed
         self._uncopied: set[str] = set()
         self._refused: dict[str, tuple[RunRecord, Mapping[int, StepRecord]]] = {}
@@ -63,7 +68,9 @@ class Store:
         with self._queue_lock:
             writer, self._writer = self._writer, None
         if writer is not None:
+            self._closing.set()
             writer.shutdown()
+            self._closing.clear()
         try:
             self.flush()
             for run_id in sorted(self._uncopied):
@@ -89,9 +96,10 @@ class Store:
         with self._queue_lock:
             self._queue[run_id, index] = step
             if not (urgent or self._behind):
-                if self._flush is None or self._flush.running() or self._flush.done():
+                if not self._flush_due:
+                    self._flush_due = True
                     self._writer = self._writer or ThreadPoolExecutor(1, "store")
-                    self._flush = self._writer.submit(self.flush)
+                    self._writer.submit(self._flush_paced)
                 return
         self.flush()
 
@@ -100,6 +108,15 @@ class Store:
             if self._queue:
                 with self._writing():
                     pass
+
+    def _flush_paced(self) -> None:
+        """At once, unless steps come so fast that a commit for each would slow them down."""
+        if len(self._flushed_at) == _FLUSHES_PER_S and time.monotonic() - self._flushed_at[0] < 2:
+            self._closing.wait(1 / _FLUSHES_PER_S)
+        self._flushed_at.append(time.monotonic())
+        with self._queue_lock:
+            self._flush_due = False
+        self.flush()
 
     def open_log(self, run_id: str, index: int, *, timed: bool = True) -> LogWriter:
         return LogWriter(self.log_path(run_id, index), timed=timed)

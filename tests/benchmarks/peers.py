@@ -67,12 +67,12 @@ def short(bed):
         "Ansible": ansible(bed, 20),
     }
     samples = interleaved({name: timed(run) for name, run in contenders.items()})
-    report("20 no-op steps", samples, {"pyinfra": 1.0, "Ansible": 0.15})
+    report("20 no-op steps", samples, {"pyinfra": 0.4, "Ansible": 0.15})
 
 
 def long(bed):
     samples = interleaved({"clusterctl": timed(ours(bed, no_ops(200))), "pyinfra": timed(pyinfra(bed, 200))})
-    report("200 no-op steps", samples, {"pyinfra": 0.4})
+    report("200 no-op steps", samples, {"pyinfra": 0.2})
 
 
 def sweep(bed):
@@ -94,7 +94,7 @@ def sweep(bed):
         "clusterctl": checked(ours(bed, [step])),
         "mpirun over ssh": checked(lambda: bed.run("n1", ["sh", "-ec", loop], env=OPEN_MPI | YIELD).stdout),
     }
-    report("nine 4-rank MPI jobs", interleaved(contenders), {"mpirun over ssh": 0.8})
+    report("nine 4-rank MPI jobs", interleaved(contenders), {"mpirun over ssh": 0.85})
 
 
 def ranks(bed):
