@@ -35,9 +35,9 @@ class Bed(Hosts):
     def clusterctl_json(self, *args, **options):
         return json.loads(self.clusterctl(*args, "--json", **options).stdout)
 
-    def up(self, hosts=None):
+    def up(self, hosts=None, flags=()):
         """Start the head on n1 and join the other hosts, or those given. Members are left as they are."""
-        self.clusterctl("up", "--ip", self.ips["n1"], "--label", "rack=a")
+        self.clusterctl("up", "--ip", self.ips["n1"], "--label", "rack=a", *flags)
         self._join([host for host in hosts or self.hosts if host != "n1"])
         return self
 
@@ -87,7 +87,11 @@ class Bed(Hosts):
     def wipe(self):
         """Forget stored runs, each host's run folders and artifacts, and all that is in `private`."""
         doomed = [path for path in self.home.glob("*") if path.name not in ("hosts", "tokens")]
-        doomed += [path for path in self.home.glob("hosts/*/*") if path.name != "cluster.json"]
+        doomed += [
+            path
+            for path in self.home.glob("hosts/*/*")
+            if not path.name.startswith(("cluster.json", "head-"))
+        ]
         doomed += self.folder.glob("hosts/*/private/*")
         subprocess.run(["rm", "-rf", "--", *doomed], check=True)
 

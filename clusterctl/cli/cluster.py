@@ -11,7 +11,7 @@ import click
 
 from clusterctl.cli.options import DURATION
 from clusterctl.cli.output import STATUS_STYLES, Terminal, json_option, print_json
-from clusterctl.fleet.cluster import lifecycle, members, membership, nodes
+from clusterctl.fleet.cluster import credentials, lifecycle, members, membership, nodes
 from clusterctl.fleet.cluster.ssh import Reply, Ssh
 from clusterctl.model.errors import UnreachableError, WorkError
 from clusterctl.model.hosts import HostNames, fold
@@ -38,6 +38,7 @@ _node_options = _options(
     click.option("--controller-only", is_flag=True, help="Run clusterctl from this host, but no work on it."),
     click.option("--ports", metavar="FIRST-LAST", help="Keep the node's own ports in this range."),
     click.option("--token-file", metavar="FILE", help="Read the token from here; - is stdin."),
+    click.option("--tls-dir", metavar="DIR", help="Use TLS with your own keys: ca.crt, tls.crt and tls.key."),
     click.option("--foreground", is_flag=True, help="Stay, and stop the node on SIGTERM or Ctrl-C."),
 )
 _ssh_options = _options(
@@ -54,12 +55,16 @@ _ssh_options = _options(
 @_node_options
 @click.option("--port", type=click.IntRange(1024, 65535), help="The head's port. Default: 6379.")
 @click.option("--new-token", is_flag=True, help="Make a new token, rather than use this address's last one.")
+@click.option("--tls", is_flag=True, help="Encrypt the traffic. The keys are added to the token file.")
+@click.option("--fresh", is_flag=True, help="Forget the hosts, drains and labels of the last cluster here.")
 @click.option("--hosts", metavar="HOSTS", help="Also join these hosts, over ssh. --label is then for them.")
 @_ssh_options
 @json_option
 def up_command(
     port: int | None,
     new_token: bool,
+    tls: bool,
+    fresh: bool,
     hosts: str | None,
     ssh: str,
     remote_command: str | None,
@@ -84,17 +89,23 @@ def up_command(
     members.parse_labels(node["labels"])  # refused here, even when they are for other hosts
     if names == others != []:
         node["labels"] = ()
-    started = lifecycle.up(_request(**node), port, new_token=new_token)
-    address, token_file = started.record.address, membership.token_path(started.record.address)
+    started = lifecycle.up(_request(**node), port, new_token=new_token, tls=tls, fresh=fresh)
+    address, token_file = started.record.address, credentials.token_path(started.record.address)
     terminal = Terminal(stderr=as_json)
     terminal.line(
         "the cluster is up" if started.node else "the cluster was up already", " at ", (address, "bold")
     )
-    terminal.line(f"its token is in {token_file}")
+    own_keys = started.record.tls and not started.record.settings.tls_dir
+    terminal.line(f"its token {'and TLS keys are' if own_keys else 'is'} in {token_file}")
+    if started.remembered:
+        terminal.line(f"it remembers {fold(started.remembered)}; `clusterctl nodes` shows which are back")
     replies = []
     if others:
         arguments = ["join", address, "--token-file=-", *theirs]
-        replies = Ssh(ssh, remote_command).run(others, arguments, lifecycle.running_token(started.record))
+        arguments += [f"--tls-dir={folder}"] if (folder := started.record.settings.tls_dir) else []
+        replies = Ssh(ssh, remote_command).run(
+            others, arguments, lifecycle.running_token(started.record).text
+        )
         _print_replies(terminal, replies)
     else:
         terminal.line(f"add a host with: clusterctl join {address}")
@@ -102,7 +113,7 @@ def up_command(
             "(one that does not share this home also needs --token-file, or CLUSTERCTL_TOKEN)", style="dim"
         )
     if as_json:
-        print_json(_started_json(started) | {"token_file": str(token_file), "hosts": replies})
+        print_json(started.to_json() | {"token_file": str(token_file), "hosts": replies})
     _check_replies(replies, "did not join", "the same command tries them again")
     _stay(started, node["foreground"])
 
@@ -128,7 +139,7 @@ def join_command(address: str, wait_s: float, as_json: bool, **node: Any) -> Non
     record = started.record
     Terminal(stderr=as_json).line(f"{short_hostname()} ({record.ip}) {did} the cluster at {record.address}")
     if as_json:
-        print_json(_started_json(started))
+        print_json(started.to_json())
     _stay(started, node["foreground"])
 
 
@@ -174,29 +185,23 @@ def _request(
     controller_only: bool,
     ports: str | None,
     token_file: str | None,
+    tls_dir: str | None,
     foreground: bool,
 ) -> lifecycle.Request:
     token = None
     if token_file == "-":
-        token = membership.checked_token(decode(sys.stdin.buffer.read(1 << 16)), "stdin")
+        token = credentials.parse_token(decode(sys.stdin.buffer.read(1 << 16)), "stdin")
     elif token_file is not None:
-        token = membership.read_token(Path(token_file))
-    given = membership.Settings(members.parse_labels(labels), controller_only, *membership.parse_ports(ports))
+        token = credentials.read_token(Path(token_file))
+    folder = str(Path(tls_dir).absolute()) if tls_dir else ""
+    given = membership.Settings(
+        members.parse_labels(labels), controller_only, *membership.parse_ports(ports), folder
+    )
     return lifecycle.Request(ip, None if given == membership.Settings() else given, token, foreground)
 
 
 def _is_here(name: str) -> bool:
     return bool(HostNames([short_hostname()]).find(name))
-
-
-def _started_json(started: lifecycle.Started) -> dict[str, Any]:
-    status = "started" if started.node else "unchanged"
-    return {
-        "address": started.record.address,
-        "status": status,
-        "host": short_hostname(),
-        "ip": started.record.ip,
-    }
 
 
 def _print_replies(terminal: Terminal, replies: Sequence[Reply]) -> None:

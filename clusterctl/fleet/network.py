@@ -3,10 +3,15 @@
 import contextlib
 import errno
 import fcntl
+import os
 import socket
+import ssl
 import struct
 import time
+from dataclasses import astuple, dataclass
 from ipaddress import IPv4Interface
+from pathlib import Path
+from typing import Self
 
 from clusterctl.model.errors import InputError, UnreachableError
 
@@ -14,6 +19,8 @@ DEFAULT_PORT = 6379
 BEAT_S = 1.0  # how often leases are renewed
 TICK_S = 0.5  # how often silence is counted
 _RECOVERY_S = 1.5  # for ARP and a dial to show that a link is back
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_TLS_VARIABLES = ("RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY")
 _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
@@ -87,11 +94,49 @@ def _answered(dial: socket.socket) -> bool:
     return dial.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNREFUSED
 
 
-def greets(ip: str, port: int, timeout_s: float) -> bool:
-    """Whether a gRPC server speaks. For one that is frozen, the kernel still takes the connection."""
-    with contextlib.suppress(OSError), socket.create_connection((ip, port), timeout_s) as connection:
-        return bool(connection.recv(1))
-    return False
+@dataclass(frozen=True, slots=True)
+class Keys:
+    """The files that TLS needs on one host."""
+
+    ca: Path
+    cert: Path
+    key: Path
+
+    @classmethod
+    def inside(cls, folder: Path) -> Self:
+        return cls(folder / "ca.crt", folder / "tls.crt", folder / "tls.key")
+
+    @classmethod
+    def from_ray_variables(cls) -> Self | None:
+        if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+            return None
+        return cls(*(Path(os.environ.get(name, name)) for name in _TLS_VARIABLES))
+
+    @property
+    def ray_variables(self) -> dict[str, str]:
+        return {"RAY_USE_TLS": "1", **dict(zip(_TLS_VARIABLES, map(str, astuple(self)), strict=True))}
+
+    def context(self, *, server: bool = False) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(self.ca)
+        context.load_cert_chain(self.cert, self.key, password="")  # never prompt
+        return context
+
+
+def greet(ip: str, port: int, context: ssl.SSLContext | None, timeout_s: float) -> OSError | None:
+    """Why a gRPC server does not speak. For one that is frozen, the kernel still takes the connection."""
+    try:
+        with contextlib.ExitStack() as stack:
+            connection = stack.enter_context(socket.create_connection((ip, port), timeout_s))
+            if context:
+                context.set_alpn_protocols(["h2"])
+                connection = stack.enter_context(context.wrap_socket(connection, server_hostname=ip))
+            else:
+                connection.sendall(_HTTP2_PREFACE)  # a TLS server hangs up on it
+            return None if connection.recv(1) == b"\0" else ConnectionResetError("it hung up")
+    except OSError as error:
+        return error
 
 
 def check_listening(address: str) -> None:
@@ -103,6 +148,27 @@ def check_listening(address: str) -> None:
             where=address,
             hint="check the address and the firewall, or start one there with `clusterctl up`",
         )
+
+
+def check_tls(address: str, keys: Keys | None) -> None:
+    """When only one side has keys, or they do not match, Ray just waits."""
+    ip, _, port = address.partition(":")
+
+    def attempt(context: ssl.SSLContext | None) -> OSError | None:
+        return greet(ip, int(port), context, 3)
+
+    if not (error := attempt(keys.context() if keys else None)) or isinstance(error, TimeoutError):
+        return
+    if not keys:
+        if not isinstance(attempt(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)), ssl.SSLCertVerificationError):
+            return
+        problem = "the cluster uses TLS, and this host has no keys for it"
+    elif not attempt(None):
+        problem = "this host has TLS keys, and the cluster does not use TLS"
+    else:
+        problem = f"this host's TLS keys do not fit the cluster: {getattr(error, 'verify_message', error)}"
+    hint = "give `join` the head's whole token file with --token-file, or your site's keys with --tls-dir"
+    raise UnreachableError(problem, where=address, hint=hint)
 
 
 def can_bind(ip: str, port: int = 0) -> bool:

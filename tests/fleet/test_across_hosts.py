@@ -15,7 +15,7 @@ from tests.support import ROOT, torch_python, wait_until
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ["mpich", "openmpi4", "openmpi5"]
+FAMILIES = ["mpich", "openmpi4", "openmpi5", "intel"]
 MPI = {"per_host": 1, "launcher": "mpi"}
 
 

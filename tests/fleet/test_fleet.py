@@ -51,6 +51,7 @@ def test_a_call_that_hangs_times_out_or_is_cancelled_and_blocks_no_other(fleet):
 
 def test_site_settings_come_from_nccl_conf_and_the_environment(tmp_path):
     (tmp_path / "etc").mkdir()
+    (tmp_path / "sys/class/kfd").mkdir(parents=True)
     (tmp_path / "etc/nccl.conf").write_text("NCCL_A=system\nNCCL_B=system\n# NCCL_D=off\nexport NCCL_E=1\n")
     (tmp_path / "etc/rccl.conf").write_text("NCCL_IB_HCA==mlx5_0\n")
     (tmp_path / ".nccl.conf").write_text("NCCL_B=user\nNCCL_C=user\n")

@@ -121,10 +121,13 @@ def test_where_a_librarys_launcher_lies(library, family, folder):
 @pytest.mark.parametrize(
     "found", [Mpi("Open MPI", 4, "/x/mpirun"), Mpi("Open MPI", 5, "/x/mpirun"), Mpi("MPICH", 5, "/x/mpirun")]
 )
-def test_no_transport_is_chosen_for_a_job_across_hosts(found):
-    argv, settings = mpirun.command(found, MpiPlan((("127.0.0.1", 2), ("127.0.0.2", 1)), ()), "/t", {})
+def test_no_transport_is_chosen_for_a_job_across_hosts(found, tmp_path):
+    argv, settings = mpirun.command(
+        found, MpiPlan((("127.0.0.1", 2), ("127.0.0.2", 1)), ()), "/t", tmp_path, {}
+    )
     names = {*settings, *mpirun.rank_defaults(found, alone=False, crowded=False)}
-    assert "127.0.0.1:2,127.0.0.2:1" in argv
+    hosts = (tmp_path / "machines").read_text().split() if found.family == "MPICH" else argv[3].split(",")
+    assert hosts == ["127.0.0.1:2", "127.0.0.2:1"]
     assert not {"--mca", "-iface"} & set(argv)
     assert not {"OMPI_MCA_pml", "OMPI_MCA_btl", "UCX_TLS", "FI_PROVIDER"} & names
 
@@ -148,7 +151,7 @@ def test_only_crowded_ranks_are_kept_from_spinning(family, setting, crowded):
     ],
 )
 def test_the_users_choice_of_interface_stands(args, env, included):
-    settings = mpirun.command(Mpi("Open MPI", 4, "/x/mpirun"), MpiPlan((("127.0.0.1", 2),), args), "/t", env)[
-        1
-    ]
+    settings = mpirun.command(
+        Mpi("Open MPI", 4, "/x/mpirun"), MpiPlan((("127.0.0.1", 2),), args), "/t", Path(), env
+    )[1]
     assert settings.get("OMPI_MCA_btl_tcp_if_include") == included

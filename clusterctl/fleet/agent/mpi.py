@@ -151,7 +151,9 @@ class MpiJob(Job):
     def _start_mpirun(self, plan: MpiPlan) -> None:
         assert self._mpi and self._folder
         self._tunnels = Tunnels(self._folder, self.outbox.put, wait=self._mpi.family != mpirun.OPEN_MPI)
-        argv, settings = mpirun.command(self._mpi, plan, self._tunnels.script, self._launcher_env)
+        argv, settings = mpirun.command(
+            self._mpi, plan, self._tunnels.script, self._folder, self._launcher_env
+        )
         self._start_launcher("mpirun", (*argv, *_SHIM), settings, LauncherEnded(None))
 
     def _start_launcher(

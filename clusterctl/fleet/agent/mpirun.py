@@ -194,24 +194,29 @@ _LOOPBACK = "127.0.0.1"
 _SCHEDULERS = "^slurm,tm,pbs,lsf,gridengine"  # inside an allocation, they would replace our list of hosts
 
 
-def command(mpi: Mpi, plan: MpiPlan, tunnel: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+def command(
+    mpi: Mpi, plan: MpiPlan, tunnel: str, folder: Path, env: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
     """mpirun's argv up to the program, and what to add to its environment."""
     # Addresses, since names need not resolve, and looking them up can take seconds.
     slots = plan.slots if len(plan.slots) > 1 else ((_LOOPBACK, plan.slots[0][1]),)
-    hosts = ",".join(f"{address}:{count}" for address, count in slots)
+    hosts = [f"{address}:{count}" for address, count in slots]
     size = str(sum(count for _, count in slots))
     if mpi.family == OPEN_MPI:
-        flags = ["--leave-session-attached", "-H", hosts]  # or a daemon that fails does so unheard
+        flags = ["--leave-session-attached", "-H", ",".join(hosts)]  # or a daemon that fails does so unheard
         if not any(re.match(r"--?bind-to", arg) for arg in plan.args):
             flags += ["--bind-to", "none"]
         settings = _open_mpi(mpi, tunnel) | _interfaces(
             mpi, [address for address, _ in slots], plan.args, env
         )
     else:
-        flags = ["-launcher", "rsh", "-launcher-exec", tunnel, "-rmk", "user", "-hosts", hosts]
+        machines = folder / "machines"  # after -hosts, Intel's Hydra takes ADDRESS:COUNT for a name
+        machines.write_text("".join(f"{host}\n" for host in hosts))
+        flags = ["-launcher", "rsh", "-launcher-exec", tunnel, "-rmk", "user", "-machinefile", str(machines)]
         flags += [] if "-iface" in plan.args else ["-localhost", slots[0][0]]
         flags += ["-genvnone"]  # or every host gets the first one's environment
-        settings = {}
+        # Intel MPI would start daemons from other daemons, which have no tunnel, and bind the ranks itself.
+        settings = {"I_MPI_HYDRA_BRANCH_COUNT": "0", "I_MPI_PIN": env.get("I_MPI_PIN", "off")}
     return [mpi.mpirun, *flags, *plan.args, "-wdir", "/", "-n", size], settings
 
 

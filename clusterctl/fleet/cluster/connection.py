@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.fleet import network
-from clusterctl.fleet.cluster import members, membership
+from clusterctl.fleet.cluster import credentials, members, membership
 from clusterctl.fleet.cluster.members import Member
 from clusterctl.fleet.ray import client
 from clusterctl.fleet.ray.head import Head
@@ -65,17 +65,19 @@ def shared_state(given: str | None) -> Iterator[Head]:
             "this host has joined no cluster, so playbooks run on it alone",
             hint="start one with `clusterctl up`, or name one with --address",
         )
-    token = membership.find_token(address)
+    token = credentials.find_token(address)
     network.check_listening(address)
-    # Any bare ray.init() leaves a token of Ray's behind, and a head that asks for none refuses one.
-    if not token and (rays := membership.find_ray_token()) and not _is_open(address):
-        token = rays
-    with client.loaded(token):
-        yield Head(address)
+    with credentials.client_keys(address, token) as keys:
+        network.check_tls(address, keys)
+        # Any bare ray.init() leaves a token of Ray's behind, and a head that asks for none refuses one.
+        if not token and (rays := credentials.find_ray_token()) and not _is_open(address, keys):
+            token = rays
+        with client.loaded(token.word if token else None, keys):
+            yield Head(address)
 
 
-def _is_open(address: str) -> bool:
-    with client.loaded(None), contextlib.suppress(UnreachableError):
+def _is_open(address: str, keys: network.Keys | None) -> bool:
+    with client.loaded(None, keys), contextlib.suppress(UnreachableError):
         Head(address)
         return True
     return False

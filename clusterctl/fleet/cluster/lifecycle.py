@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import shutil
 import signal
 import time
@@ -14,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.fleet import network
-from clusterctl.fleet.cluster import members, membership
+from clusterctl.fleet.cluster import credentials, members, membership
+from clusterctl.fleet.cluster.credentials import Token
 from clusterctl.fleet.cluster.membership import Membership, Settings
 from clusterctl.fleet.ray import client
 from clusterctl.fleet.ray.head import Head
@@ -33,7 +33,7 @@ class Request:
 
     ip: str | None = None
     settings: Settings | None = None
-    token: str | None = None
+    token: Token | None = None
     foreground: bool = False
 
 
@@ -41,9 +41,26 @@ class Request:
 class Started:
     record: Membership
     node: RayNode | None = None  # None: it was running already
+    remembered: tuple[str, ...] = ()  # the other hosts that a restarted head knows
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "address": self.record.address,
+            "status": "started" if self.node else "unchanged",
+            "host": paths.short_hostname(),
+            "ip": self.record.ip,
+            "tls": self.record.tls,
+        }
 
 
-def up(request: Request, port: int | None = None, *, new_token: bool = False) -> Started:
+def up(
+    request: Request,
+    port: int | None = None,
+    *,
+    new_token: bool = False,
+    tls: bool = False,
+    fresh: bool = False,
+) -> Started:
     with _only_one():
         last = membership.load()
         if last and last.running and not last.head:
@@ -52,24 +69,47 @@ def up(request: Request, port: int | None = None, *, new_token: bool = False) ->
         ip = like.ip if like and not request.ip and network.can_bind(like.ip) else network.own_ip(request.ip)
         port = port or (int(like.address.partition(":")[2]) if like else network.DEFAULT_PORT)
         address = f"{ip}:{port}"
-        given = request.token or membership.given_token()
+        given = request.token or credentials.given_token()
         if given and new_token:
             raise InputError("--new-token makes a token, and one was given", hint="unset CLUSTERCTL_TOKEN")
         if last and last.running:
-            if new_token or given not in (None, running_token(last)):
+            if new_token or (given and given.word != running_token(last).word):
                 raise WorkError("the cluster is running with another token", hint=_DOWN_FIRST)
+            if fresh or (tls and not last.tls):
+                raise WorkError("--fresh and --tls cannot change a running cluster", hint=_DOWN_FIRST)
             return _unchanged(last, request, address, ip)
-        token = given or (None if new_token else membership.find_token(address)) or secrets.token_hex(32)
         settings = request.settings or (like.settings if like else Settings())
+        own_keys = (tls or bool(like and like.tls)) and not settings.tls_dir
+        token = credentials.head_token(address, given, new=new_token, own_keys=own_keys)
         if settings.first_port <= port <= settings.last_port:
             raise InputError(f"the head's port, {port}, is inside the range of --ports")
         _check_free(ip, port, "--port")
-        with _starting(last, ip, token, settings) as node:
-            membership.save_token(address, token)  # first, for hosts that are waiting to join
-            node.start_gcs(port)
-            with client.loaded(token):
-                node.start_raylet(node.await_gcs(port))
-            return _keep(node, address, settings, head=True, foreground=request.foreground)
+        if fresh:
+            shutil.rmtree(membership.state_folder(port), ignore_errors=True)
+        return _start_head(last, ip, port, token, settings, request.foreground)
+
+
+def _start_head(
+    last: Membership | None, ip: str, port: int, token: Token, settings: Settings, foreground: bool
+) -> Started:
+    address, state = f"{ip}:{port}", membership.state_folder(port)
+    restarted = state.exists()
+    with (
+        credentials.host_keys(token, settings.tls_dir, ip) as keys,
+        _starting(last, ip, token, settings, keys, state) as node,
+    ):
+        state.mkdir(0o700, parents=True, exist_ok=True)
+        credentials.save_token(address, token)  # first, for hosts that are waiting to join
+        node.start_gcs(port)
+        try:
+            with client.loaded(token.word, keys):
+                known = members.read(node.start_raylet(node.await_gcs(port)))
+        except UnreachableError as error:
+            if restarted:
+                error.hint = f"if {state} is damaged, `clusterctl up --fresh` starts without it"
+            raise
+        others = tuple(each.name for each in known.values() if not each.left and each.node_id != node.node_id)
+        return Started(_keep(node, address, settings, head=True, foreground=foreground), node, others)
 
 
 def join(address: str, request: Request, wait_s: float = 0) -> Started:
@@ -85,17 +125,21 @@ def join(address: str, request: Request, wait_s: float = 0) -> Started:
         ip = like.ip if like and reuse else network.own_ip(request.ip, head_ip)
         if network.is_loopback(ip) and not network.is_loopback(head_ip):
             raise InputError(f"the head cannot reach this host at {ip}", where="--ip")
-        with client.loaded(token):
-            nodes = Head(address).nodes()
-        live = [node for node in nodes if node.state == node.ALIVE]
-        if like and like.running and any(node.node_id.hex() == like.node_id for node in live):
-            return _unchanged(like, request, address, ip)
-        _check_name_is_free(live, ip, like)
         settings = request.settings or (like.settings if like else Settings())
-        with _starting(last, ip, token, settings) as node, client.loaded(token):
-            node.start_raylet(address)
-            membership.save_token(address, token)
-            return _keep(node, address, settings, head=False, foreground=request.foreground)
+        with credentials.host_keys(token, settings.tls_dir, ip) as keys:
+            network.check_tls(address, keys)
+            with client.loaded(token.word, keys):
+                live = [node for node in Head(address).nodes() if node.state == node.ALIVE]
+            listed = like and like.running and any(node.node_id.hex() == like.node_id for node in live)
+            if like and listed and running_token(like) == token and like.tls == bool(keys):
+                return _unchanged(like, request, address, ip)
+            _check_name_is_free(live, ip, like)
+            with _starting(last, ip, token, settings, keys) as node, client.loaded(token.word, keys):
+                node.start_raylet(address)
+                credentials.save_token(address, token)
+                return Started(
+                    _keep(node, address, settings, head=False, foreground=request.foreground), node
+                )
 
 
 def down() -> Membership | None:
@@ -123,8 +167,10 @@ def stay(started: Started) -> None:
             _clear(started.record)
 
 
-def running_token(record: Membership) -> str:
-    return membership.read_token(Path(record.folder) / "token")
+def running_token(record: Membership) -> Token:
+    folder = Path(record.folder)
+    authority = (folder / "authority").read_text() if (folder / "authority").exists() else ""
+    return credentials.parse_token((folder / "token").read_text() + authority, str(folder))
 
 
 @contextlib.contextmanager
@@ -142,13 +188,13 @@ def _only_one() -> Iterator[None]:
         lock.release()
 
 
-def _await_head(address: str, given: str | None, wait_s: float) -> str:
+def _await_head(address: str, given: Token | None, wait_s: float) -> Token:
     """The token, once the head has taken it."""
     deadline = time.monotonic() + wait_s
     while True:
         try:
             network.check_listening(address)
-            if token := given or membership.find_token(address):
+            if token := given or credentials.find_token(address):
                 return token
             raise UnreachableError(
                 "this host has no token for the cluster",
@@ -166,13 +212,13 @@ def _unchanged(record: Membership, request: Request, address: str, ip: str) -> S
         raise WorkError("this host's node is running already", where=record.address, hint=_DOWN_FIRST)
     if (address, ip) != (record.address, record.ip) or request.settings not in (None, record.settings):
         raise WorkError(
-            "this host's node is running already, with another address, labels, ports or role",
+            "this host's node is running already, with another address, labels, ports, keys or role",
             where=record.address,
             hint=_DOWN_FIRST,
         )
     membership.save(record)
-    if not membership.token_path(address).exists():
-        membership.save_token(address, running_token(record))
+    if not credentials.token_path(address).exists():
+        credentials.save_token(address, running_token(record))
     return Started(record)
 
 
@@ -191,7 +237,14 @@ def _check_free(ip: str, port: int, flag: str) -> None:
 
 
 @contextlib.contextmanager
-def _starting(last: Membership | None, ip: str, token: str, settings: Settings) -> Iterator[RayNode]:
+def _starting(
+    last: Membership | None,
+    ip: str,
+    token: Token,
+    settings: Settings,
+    keys: network.Keys | None,
+    state: Path | None = None,
+) -> Iterator[RayNode]:
     """Call it outside `client.loaded`, for the node saves this process's environment."""
     _stop(last)
     ports = Ports()
@@ -205,7 +258,9 @@ def _starting(last: Membership | None, ip: str, token: str, settings: Settings) 
     folder = membership.node_folder()
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(0o700)
-    node = RayNode(folder, token, NodeSpec(ip, labels, ports))
+    if token.authority:
+        membership.write_private(folder / "authority", token.authority)
+    node = RayNode(folder, token.word, NodeSpec(ip, labels, ports, keys=keys, state=state))
     try:
         yield node
     except BaseException:
@@ -213,16 +268,26 @@ def _starting(last: Membership | None, ip: str, token: str, settings: Settings) 
         raise
 
 
-def _keep(node: RayNode, address: str, settings: Settings, *, head: bool, foreground: bool) -> Started:
+def _keep(node: RayNode, address: str, settings: Settings, *, head: bool, foreground: bool) -> Membership:
     pid = node.keeper.pid
     started = membership.process_start(pid)
     if not started:
         raise UnreachableError(f"Ray did not start: {describe_end(node.folder)}")
-    record = Membership(address, node.spec.ip, head, node.node_id, str(node.folder), pid, started, settings)
+    record = Membership(
+        address,
+        node.spec.ip,
+        head,
+        node.node_id,
+        str(node.folder),
+        pid,
+        started,
+        settings,
+        bool(node.spec.keys),
+    )
     membership.save(record)
     if not foreground:
         node.detach()
-    return Started(record, node)
+    return record
 
 
 def _stop(record: Membership | None) -> None:

@@ -89,8 +89,12 @@ def latest(nodes: Iterable[Any], forgotten: Container[str] = ()) -> dict[str, Me
 
 
 def read(head: Head, nodes: list[Any] | None = None) -> dict[str, Member]:
-    """`latest`, with each host's drain and labels."""
-    found = latest(nodes or head.nodes(), head.items("", space=_FORGOTTEN))
+    """`latest`, with each host's drain and labels, and without those that left before the head started."""
+    nodes = nodes or head.nodes()
+    started_ms = max((node.start_time_ms for node in nodes if node.is_head_node), default=0)
+    old = {node.node_id.hex() for node in nodes if 0 < node.end_time_ms < started_ms}
+    hosts = latest(nodes, head.items("", space=_FORGOTTEN))
+    found = {name: each for name, each in hosts.items() if not (each.left and each.node_id in old)}
     for key, value in head.items("host/").items():
         _, kind, name, label = key.split("/", 3)
         if name in found and kind == "drain":

@@ -1,7 +1,4 @@
-"""What a host remembers of its cluster: the node that it started, and tokens by address.
-
-The home may be shared. The node's record is this host's alone; a token is for every host to read.
-"""
+"""What a host remembers of its cluster: the node that it started."""
 
 from __future__ import annotations
 
@@ -20,11 +17,22 @@ from clusterctl.model.errors import InputError
 from clusterctl.model.text import read_text
 
 FORMAT = 1
-_TOKEN_LIMIT = 4096
+_MIN_PORTS = 16  # two for the node, and one for each agent and each controller
 
 
 class DamagedRecord(InputError):
     pass
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """What `up` or `join` was told about this host's node."""
+
+    labels: dict[str, str] = field(default_factory=dict)
+    controller_only: bool = False
+    first_port: int = 0  # 0: any
+    last_port: int = 0
+    tls_dir: str = ""  # the site's own keys
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +45,7 @@ class Membership:
     pid: int  # the keeper's
     started: str  # see `process_start`
     settings: Settings
+    tls: bool = False
 
     @property
     def running(self) -> bool:
@@ -55,6 +64,11 @@ def process_start(pid: int) -> str | None:
 
 def record_path() -> Path:
     return paths.host_dir() / "cluster.json"
+
+
+def state_folder(port: int) -> Path:
+    """Where a head keeps its hosts, drains and labels. It outlasts `down`."""
+    return paths.host_dir() / f"head-{port}"
 
 
 def node_folder() -> Path:
@@ -101,54 +115,11 @@ def _well_typed(record: Membership | Settings) -> bool:
 
 def save(record: Membership) -> None:
     text = json.dumps({"format": FORMAT, **dataclasses.asdict(record)}, indent=2)
-    _write_private(Path(record.folder) / record_path().name, text)
-    _write_private(record_path(), text)
+    write_private(Path(record.folder) / record_path().name, text)
+    write_private(record_path(), text)
 
 
-def token_path(address: str) -> Path:
-    return paths.home() / "tokens" / address.replace(":", "_")
-
-
-def given_token() -> str | None:
-    text = os.environ.get("CLUSTERCTL_TOKEN", "")
-    return checked_token(text, "CLUSTERCTL_TOKEN") if text.strip() else None
-
-
-def find_token(address: str) -> str | None:
-    """CLUSTERCTL_TOKEN, else the one stored for this address."""
-    path = token_path(address)
-    return given_token() or (read_token(path) if path.exists() else None)
-
-
-def find_ray_token() -> str | None:
-    """The token that Ray's own tools would use, for a cluster that they started."""
-    if text := os.environ.get("RAY_AUTH_TOKEN"):
-        return checked_token(text, "RAY_AUTH_TOKEN")
-    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
-        return None
-    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray/auth_token")
-    return read_token(path) if path.exists() else None
-
-
-def read_token(path: Path) -> str:
-    return checked_token(read_text(path, "token file", 4 * _TOKEN_LIMIT), str(path))
-
-
-def checked_token(text: str, where: str) -> str:
-    token = text.strip()
-    if not 0 < len(token) <= _TOKEN_LIMIT or not all("!" <= char <= "~" for char in token):
-        raise InputError(
-            f"a token is one word of 1 to {_TOKEN_LIMIT} printable ASCII characters", where=where
-        )
-    return token
-
-
-def save_token(address: str, token: str) -> None:
-    token_path(address).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _write_private(token_path(address), token)
-
-
-def _write_private(path: Path, text: str) -> None:
+def write_private(path: Path, text: str) -> None:
     """Atomically, since other hosts may read it at this moment; mkstemp's mode is 0600."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".new-")
@@ -159,19 +130,6 @@ def _write_private(path: Path, text: str) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             Path(name).unlink()
-
-
-_MIN_PORTS = 16  # two for the node, and one for each agent and each controller
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    """What `up` or `join` was told about this host's node."""
-
-    labels: dict[str, str] = field(default_factory=dict)
-    controller_only: bool = False
-    first_port: int = 0  # 0: any
-    last_port: int = 0
 
 
 def parse_ports(text: str | None) -> tuple[int, int]:

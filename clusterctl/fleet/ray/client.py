@@ -46,13 +46,14 @@ _DISCONNECT_TIMEOUT_S = 5
 
 
 @contextlib.contextmanager
-def loaded(token: str | None) -> Iterator[None]:
+def loaded(token: str | None, keys: network.Keys | None = None) -> Iterator[None]:
     """Import Ray with the user's RAY_ variables set aside. They come back afterwards."""
     before = dict(os.environ)
     for name in before:
         if name.startswith("RAY_"):
             del os.environ[name]
     os.environ.update(SETTINGS | _DRIVER_SETTINGS, RAY_AUTH_MODE="token" if token else "disabled")
+    os.environ.update(keys.ray_variables if keys else {})
     if token:
         os.environ["RAY_AUTH_TOKEN"] = token
     try:
@@ -105,7 +106,9 @@ def has_token() -> bool:
 def driver(address: str, node: Any, code_path: list[str]) -> Iterator[None]:
     import ray
 
-    if not network.greets(node.node_manager_address, node.node_manager_port, _GREETING_TIMEOUT_S):
+    keys = network.Keys.from_ray_variables()
+    context = keys.context() if keys else None
+    if network.greet(node.node_manager_address, node.node_manager_port, context, _GREETING_TIMEOUT_S):
         raise UnreachableError(  # Ray would wait for it without end, deaf to Ctrl-C
             "this host's node does not answer", where=address, hint="stop it and start it again"
         )

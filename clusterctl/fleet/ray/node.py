@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -112,6 +112,14 @@ class RayNode:
         token_path.touch(0o600)
         token_path.write_text(token)
         env = environment.for_node(self.folder) | client.SETTINGS | NODE_SETTINGS
+        if self.spec.keys:
+            own = network.Keys.inside(self.folder)
+            for source, copy in zip(astuple(self.spec.keys), astuple(own), strict=True):
+                copy.touch(0o600)
+                shutil.copyfile(source, copy)
+            env |= own.ray_variables
+        if self.spec.state:
+            env |= {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": str(self.spec.state)}
         with (self._logs / "keeper.err").open("wb") as log:
             return subprocess.Popen(
                 [sys.executable, "-I", "-S", _KEEPER, self.folder, *["--temporary"] * self.spec.temporary],
@@ -184,11 +192,16 @@ _SYSTEM_CONFIG = {
     "raylet_check_gc_period_milliseconds": 5000,
     "raylet_report_resources_period_milliseconds": 2000,
     "task_events_report_interval_ms": 0,
-    # A host that is merely busy must not be declared dead, for its raylet would then exit. A killed
-    # raylet is noticed in 12 s and a silent one in 72 s; the agents' lease ends orphans sooner.
+    # A raylet that is declared dead exits, and a broken connection fails its calls. So Ray bears ten
+    # minutes of silence, and our leases decide. A killed raylet refuses the check, and is dead in 12 s.
     "health_check_period_ms": 2000,
-    "health_check_timeout_ms": 10_000,
+    "health_check_timeout_ms": 120_000,
     "health_check_failure_threshold": 6,
+    "grpc_keepalive_timeout_ms": 720_000,
+    "grpc_client_keepalive_timeout_ms": 720_000,
+    # Nodes wait a week for their head to come back, and it must not forget one that died.
+    "gcs_rpc_server_reconnect_timeout_s": 604_800,
+    "maximum_gcs_dead_node_cached_count": 100_000,
 }
 NODE_SETTINGS = {
     "RAY_AUTH_MODE": "token",
@@ -217,6 +230,8 @@ class NodeSpec:
     labels: Mapping[str, str] = field(default_factory=dict)
     ports: Ports = Ports()
     temporary: bool = False  # embedded: its folder goes when it does
+    keys: network.Keys | None = None  # for TLS; they are copied into its folder
+    state: Path | None = None  # where a head keeps what it knows; None: in memory
 
 
 class Commands:

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from clusterctl.cli.main import cli
 from clusterctl.fleet import network
-from clusterctl.fleet.cluster import members, membership
+from clusterctl.fleet.cluster import credentials, members, membership
 from clusterctl.fleet.cluster.membership import Settings
 from clusterctl.model.errors import ClusterctlError
 from tests.support import clusterctl
@@ -68,7 +68,7 @@ def test_a_bad_token_is_not_repeated():
 )
 def test_a_token_file_as_people_save_it(tmp_path, data):
     (tmp_path / "token").write_bytes(data)
-    assert membership.read_token(tmp_path / "token") == "abc"
+    assert credentials.read_token(tmp_path / "token").text == "abc"
 
 
 def test_a_dead_address_exits_3():
@@ -101,7 +101,7 @@ def test_a_stale_damaged_or_newer_record(text, status, message, cleared):
 def test_a_frozen_server_takes_a_connection_but_does_not_greet():
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         assert network.dial(*frozen.getsockname()) is None
-        assert not network.greets(*frozen.getsockname(), timeout_s=0.05)
+        assert isinstance(network.greet(*frozen.getsockname(), None, 0.05), TimeoutError)
 
 
 def test_only_the_very_process_counts_as_running():
@@ -119,6 +119,7 @@ def node(hostname, ip, state="alive"):
         ALIVE="alive",
         state=state,
         is_head_node=False,
+        end_time_ms=0,
         labels={"ray.io/node-id": "id"},
         death_info=SimpleNamespace(reason=state, EXPECTED_TERMINATION="stopped"),
     )

@@ -158,7 +158,7 @@ def test_stale_state_after_a_crash_or_a_reboot(bed, tmp_path):
     assert ran_on(bed, playbook(tmp_path)) == ["n1", "n2"]
 
 
-def test_a_restarted_head_keeps_its_token_and_hosts_join_again(bed):
+def test_a_restarted_head_keeps_its_token_and_its_hosts(bed):
     bed.up(["n2"])
     token = token_file(bed).read_text()
     bed.kill("n1", "gcs_server")
@@ -166,7 +166,7 @@ def test_a_restarted_head_keeps_its_token_and_hosts_join_again(bed):
     assert "gcs_server was ended by signal 9" in bed.clusterctl("nodes", expect=3).stderr
     bed.clusterctl("up")
     assert token_file(bed).read_text() == token
-    assert bed.clusterctl_json("join", bed.address, host="n2")["status"] == "started"
+    assert bed.clusterctl_json("join", bed.address, host="n2")["status"] == "unchanged"
     assert states(bed) == {"n1": "alive", "n2": "alive"}
 
     (bed.home / "hosts/n2/cluster.json").write_text("{")  # its node's own copy stands in
