@@ -16,6 +16,7 @@ int main(int argc, char **argv) {
     const char *how = argc > 2 && atoi(argv[2]) == rank ? argv[1] : "";
     if (*how) fprintf(stderr, "rank %d is about to %s\n", rank, how);
     if (!strcmp(how, "exit")) _exit(7);
+    signal(SIGSEGV, SIG_DFL); /* under Intel MPI a handler would exit with status 1 */
     if (!strcmp(how, "crash")) raise(SIGSEGV);
     if (!strcmp(how, "abort")) MPI_Abort(MPI_COMM_WORLD, 5);
     if (!strcmp(how, "vanish")) _exit(0);

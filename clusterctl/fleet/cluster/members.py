@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import getpass
 import json
-import os
 import re
 import time
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -197,10 +194,7 @@ def resume_automatically(head: Head, names: Iterable[str], source: str) -> list[
 
 
 def user_at_host() -> str:
-    user = str(os.getuid())
-    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
-        user = getpass.getuser()
-    return f"{user}@{paths.short_hostname()}"
+    return f"{paths.user_name()}@{paths.short_hostname()}"
 
 
 def _drain_key(name: str) -> str:
