@@ -2,7 +2,7 @@
 
 A ```bash block is run, after those before it on its page, in a fresh `clusterctl init` folder. In a ```sh
 block, which needs a cluster or hardware, each clusterctl line must name real commands and flags. A ```yaml
-block that starts with `version: 1` must validate.
+block that starts with `version: 1` must validate. The ```sh blocks of jobs.md are run on the test bed.
 """
 
 import os
@@ -99,3 +99,16 @@ def test_links_lead_somewhere(page):
 def test_the_references_are_what_the_code_gives():
     stale = [name for name, text in pages().items() if (ROOT / "docs" / name).read_text() != text]
     assert stale == [], "run `make docs`"
+
+
+@pytest.mark.slow
+def test_the_daily_tasks_run_on_a_cluster(cluster, tmp_path):
+    script = "\n".join(blocks(ROOT / "docs/jobs.md", "sh"))
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    try:
+        cluster.run("n1", ["bash", "-exc", script], cwd=tmp_path, env=env)
+    finally:  # other tests share the cluster
+        for each in cluster.clusterctl_json("ps")["runs"]:
+            cluster.clusterctl("runs", "cancel", each["run"])
+        cluster.clusterctl("nodes", "resume", "n4", expect=None)
+        cluster.clusterctl("nodes", "label", "n5", "role=")
