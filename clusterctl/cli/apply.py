@@ -102,7 +102,7 @@ def _detach(playbook: Playbook, chosen: Options, exports: Exports, as_json: bool
         with exports.reporting_failure(playbook.name):
             run = apply(playbook, chosen, listener)
         for warning in exports.write(run):
-            listener.warn(warning)
+            notices.warn(warning)
 
     notices = Terminal(stderr=True)
     run_id = detach(work, notices.warn)

@@ -69,10 +69,10 @@ def attach_command(ref: str, verbose: bool, as_json: bool) -> int:
         except KeyboardInterrupt:
             Terminal(stderr=True).line(f"\nrun {run_id} goes on; to stop it: clusterctl runs cancel {run_id}")
             raise
-        return _report(control.wait(store, run_id), as_json)
+        return _report(store, control.wait(store, run_id), as_json)
 
 
-@click.command("wait")
+@click.command("wait", short_help="Wait for a run to end, and exit with its status.")
 @options.run_argument
 @json_option
 def wait_command(ref: str, as_json: bool) -> int:
@@ -84,17 +84,20 @@ def wait_command(ref: str, as_json: bool) -> int:
     """
     with Store() as store:
         run = control.wait(store, ref)
-    for step in run.steps:
-        if step.status == "failed" and run.status == "failed":
-            print_step(Terminal(stderr=as_json), step)
-    return _report(run, as_json)
+        for step in run.steps:
+            if step.status == "failed" and run.status == "failed":
+                print_step(Terminal(stderr=as_json), step)
+        return _report(store, run, as_json)
 
 
-def _report(run: RunRecord, as_json: bool) -> int:
+def _report(store: Store, run: RunRecord, as_json: bool) -> int:
     print_summary(Terminal(stderr=as_json), run)
     if as_json:
         print_json(applied_json(run))
-    return control.exit_status(run)
+    said, status = control.afterword(store, run)
+    if said:
+        Terminal(stderr=True).line(said)
+    return status
 
 
 @click.command("cancel")

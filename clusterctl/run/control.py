@@ -122,6 +122,13 @@ def wait(store: Store, ref: str, timeout_s: float = math.inf) -> RunRecord:
     return store.get(run_id)
 
 
+def afterword(store: Store, run: RunRecord) -> tuple[str, int]:
+    """What a detached controller said, such as that it could not write --junit, and the exit status."""
+    path = store.folder(run.id) / CONTROLLER_LOG
+    text = path.read_text(errors="replace").strip() if path.exists() else ""
+    return text, exit_status(run) or int("\nerror: " in f"\n{text}")
+
+
 @contextmanager
 def reachable(
     store: Store, shared: Head | None, describe: Callable[[], ActiveRun], stop: Callable[[str], None]

@@ -32,7 +32,8 @@ class _Reporter(Listener):
         self._pipe: int | None = pipe
 
     def warn(self, text: str) -> None:
-        self.tell("warning", text)
+        if self._pipe is not None:  # later ones are in the run's record
+            self.tell("warning", text)
 
     def run_began(self, run_id: str, steps: int) -> None:
         with suppress(OSError):  # the run does not depend on this file
@@ -48,7 +49,7 @@ class _Reporter(Listener):
     def tell(self, kind: str, text: str) -> None:
         with suppress(OSError):
             if self._pipe is None:
-                sys.stderr.write(f"{'warning' if kind == 'warning' else 'error'}: {text}\n")
+                sys.stderr.write(f"error: {text}\n")
             else:
                 with os.fdopen(self._pipe, "w", closefd=False) as file:
                     file.write(json.dumps([kind, text]) + "\n")

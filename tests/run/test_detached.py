@@ -91,6 +91,12 @@ def test_a_run_whose_process_dies_is_lost_and_leaves_nothing(detached, tmp_path)
     wait_until(lambda: not rank.exists() and not list(runtime.glob("embedded-*")), what="rank and Ray to go")
 
 
+def test_wait_fails_when_the_report_could_not_be_written(detached, tmp_path):
+    run = detached("--junit", "/dev/full")
+    release(tmp_path, 0)
+    assert "/dev/full: cannot write it: No space" in clusterctl("runs", "wait", run, expect=1).stderr
+
+
 def test_what_keeps_a_run_from_starting_is_reported_in_the_foreground(tmp_path):
     path = write(tmp_path, WAITER)
     unset = clusterctl_json("apply", path, "--detach", expect=2)["error"]
