@@ -18,6 +18,7 @@ REMEMBERED_LINES = 20_000
 # Of a large job's ranks that each print their own form of a line at once, only the first few are shown.
 MANY_RANKS = 64
 MAX_FORMS = 8
+MAX_LABEL_CHARS = 100
 
 _Source = tuple[str, int | None]  # host and rank
 _Line = tuple[int, str, bytes]  # its number in its source's stream, the stream, and the text
@@ -27,7 +28,7 @@ _Line = tuple[int, str, bytes]  # its number in its source's stream, the stream,
 class Folder:
     """Lines gather until `drain`. The nth line of two sources is the same line if its text is."""
 
-    ranked: bool = False  # name ranks as well as hosts
+    ranks: int = 0  # of a job. 0: independent commands, which are named by their hosts alone
     clock: Callable[[], float] = time.monotonic
     _counts: Counter[tuple[_Source, str]] = field(default_factory=Counter)
     _waiting: dict[_Line, list[_Source]] = field(default_factory=dict)
@@ -36,7 +37,7 @@ class Folder:
     _allowance: float = BURST_LINES
     _filled_at: float = 0
     _dropped: int = 0
-    _sources: set[_Source] = field(default_factory=set)
+    _forms: Counter[tuple[int, str]] = field(default_factory=Counter)  # how many wait, for each nth line
     _crowded: int = 0  # lines left out for MAX_FORMS
 
     @property
@@ -45,7 +46,6 @@ class Folder:
 
     def add(self, output: Output) -> None:
         source = output.host, output.rank
-        self._sources.add(source)
         now = self.clock()
         self._allowance = min(BURST_LINES, self._allowance + (now - self._filled_at) * LINES_PER_S)
         self._filled_at = now
@@ -70,13 +70,8 @@ class Folder:
     def drain(self, *, last: bool = False) -> Iterator[tuple[str, str, str]]:
         """Who printed it, the stream (or "note" for our own words) and the line."""
         waiting, self._waiting = self._waiting, {}
-        forms: Counter[tuple[int, str]] = Counter()
-        for line in sorted(waiting, key=lambda each: (each[1] == "stderr", each[0], -len(waiting[each]))):
-            forms[line[:2]] += 1
-            if self.ranked and len(self._sources) > MANY_RANKS and forms[line[:2]] > MAX_FORMS:
-                self._crowded += len(waiting[line])
-                self._allowance += 1
-                continue
+        self._forms.clear()
+        for line in sorted(waiting, key=lambda each: (each[1] == "stderr", each[0])):
             yield from self._repeats([source for source in waiting[line] if source in self._late])
             self._shown[line[0], line[1], hash(line[2])] = None
             if len(self._shown) > REMEMBERED_LINES:
@@ -94,7 +89,10 @@ class Folder:
             self._waiting[line].append(source)
         elif (line[0], line[1], hash(line[2])) in self._shown:
             self._late[source] = self._late.get(source, 0) + 1
+        elif self.ranks > MANY_RANKS and self._forms[line[:2]] >= MAX_FORMS:
+            self._crowded += 1
         elif self._allowance >= 1:
+            self._forms[line[:2]] += 1
             self._allowance -= 1 + len(line[2]) // 256
             self._waiting[line] = [source]
         else:
@@ -113,7 +111,10 @@ class Folder:
         ranks = [rank for _, rank in sources if rank is not None]
         if not ranks:
             return f"{hosts} launcher"
-        return f"{hosts} rank{'s' * (len(ranks) > 1)} {format_cpulist(ranks)}" if self.ranked else hosts
+        if not self.ranks:
+            return hosts
+        label = f"{hosts} rank{'s' * (len(ranks) > 1)} {format_cpulist(ranks)}"
+        return label if len(label) <= MAX_LABEL_CHARS or len(ranks) == 1 else plural(len(ranks), "rank")
 
 
 @lru_cache(maxsize=64)

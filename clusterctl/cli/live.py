@@ -105,7 +105,8 @@ class Live(Status):
 
     def step_started(self, index: int, step: StepRecord) -> None:
         with self.printing() as terminal:
-            self._steps[index], self._folders[index] = step, Folder(ranked=len(step.ranks) > len(step.hosts))
+            ranks = len(step.ranks) if len(step.ranks) > len(step.hosts) else 0
+            self._steps[index], self._folders[index] = step, Folder(ranks)
             self._text, self._since = "", time.monotonic()
             self.progress(step_label(step))
             self._head(index, step)
@@ -119,7 +120,7 @@ class Live(Status):
     def launching(self, index: int, launch: Launch) -> None:
         with self._lock:
             self._drain(index, last=True)
-            self._folders[index] = Folder(ranked=launch.launcher is not None)
+            self._folders[index] = Folder(len(launch.ranks) if launch.launcher else 0)
 
     def output(self, index: int, output: Output) -> None:
         with self._lock:

@@ -146,7 +146,8 @@ class LogReader:
         with suppress(FileNotFoundError), _times_path(self.path).open("rb") as file:
             file.seek(self._stamps_read * _STAMP.size)
             while len(stamp := file.read(_STAMP.size)) == _STAMP.size:
-                yield _STAMP.unpack(stamp)
+                offset, at = _STAMP.unpack(stamp)
+                yield offset, at if 0 < at < 1e11 else None  # else the file is damaged
 
     def _parse(self, line: bytes) -> Output:
         host, rank, stream = self._last.host, self._last.rank, self._last.stream

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime
 from datetime import time as day
+from functools import lru_cache
 from pathlib import Path
 
 from clusterctl.model.errors import InputError, suggest
@@ -164,7 +165,12 @@ def running(db: sqlite3.Connection) -> list[tuple[RunRecord, str]]:
 def steps(db: sqlite3.Connection, run: RunRecord, first: int = 0) -> dict[int, StepRecord]:
     query = "SELECT position, record FROM steps WHERE run_id = ? AND position >= ? ORDER BY position"
     rows = db.execute(query, (run.id, first)).fetchall()
-    return {index: cut_short(codec.loads(StepRecord, record), run) for index, record in rows}
+    return {index: cut_short(_step(record), run) for index, record in rows}
+
+
+@lru_cache(maxsize=4)  # who follows a run reads its running step again and again
+def _step(record: str) -> StepRecord:
+    return codec.loads(StepRecord, record)
 
 
 def topologies(db: sqlite3.Connection, run_id: str) -> dict[str, str]:

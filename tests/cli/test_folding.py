@@ -18,7 +18,7 @@ def test_what_hosts_print_alike_is_shown_once_and_in_each_hosts_order():
 
 
 def test_a_late_host_is_summed_up_before_it_says_something_new():
-    folder = Folder(ranked=True)
+    folder = Folder(ranks=3)
     say(folder, "n1", 0, "a\nb\n")
     assert shown(folder) == [("n1 rank 0", "a"), ("n1 rank 0", "b")]
     say(folder, "n2", 1, "a\nb\nc\n")
@@ -40,13 +40,13 @@ def test_a_flood_is_cut_and_counted():
 
 
 def test_thousands_of_ranks_with_their_own_words_take_a_few_lines():
-    folder = Folder(ranked=True, clock=lambda: 0)
-    for rank in range(4096):
+    folder = Folder(ranks=8192, clock=lambda: 0)
+    for rank in range(8192):
         say(folder, f"n{rank // 8}", rank, f"rank {rank} is ready\nstarting\n")
     *own, common, (_, note) = shown(folder, last=True)
     assert len(own) == MAX_FORMS
-    assert common == ("n[0-511] ranks 0-4095", "starting")
-    assert note.startswith(f"{4096 - MAX_FORMS} lines of other ranks not shown")
+    assert common == ("n[0-1023] ranks 0-8191", "starting")
+    assert note.startswith(f"{8192 - MAX_FORMS} lines of other ranks not shown")
 
 
 def test_a_command_on_many_hosts_shows_each_hosts_answer():

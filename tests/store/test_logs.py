@@ -1,3 +1,4 @@
+import time
 import tracemalloc
 from itertools import groupby
 
@@ -52,3 +53,26 @@ def test_a_huge_line_is_read_in_pieces(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < size / 4
     finally:
         tracemalloc.stop()
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 50), st.booleans()), max_size=20))
+def test_each_line_has_its_time_however_often_the_log_is_read(tmp_path_factory, writes):
+    path = tmp_path_factory.mktemp("log") / "0.log"
+    reader, read, wanted = LogReader(path), [], []
+    with LogWriter(path) as writer:
+        for lines, second, then_read in writes:
+            writer.write(Output("n1", 0, "stdout", b"x\n" * lines, 1e9 + second))
+            wanted += [1e9 + second] * lines
+            read += reader if then_read else ()
+    assert [line.at for line in (*read, *reader)] == wanted
+
+
+@given(st.none() | st.binary(max_size=70))
+def test_missing_or_damaged_times_cost_no_line_and_give_no_impossible_time(tmp_path_factory, times):
+    path = tmp_path_factory.mktemp("log") / "0.log"
+    path.write_bytes(b"n1 0 stdout| a\n" * 3)
+    if times is not None:
+        path.with_suffix(".times").write_bytes(bytes(8) + times)
+    lines = list(LogReader(path))
+    assert [line.data for line in lines] == [b"a\n"] * 3
+    assert all(line.at is None or time.localtime(line.at) for line in lines)

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import astuple, replace
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from clusterctl.model.errors import InputError
 from clusterctl.model.launch import Output
@@ -288,3 +290,12 @@ def test_members_keep_what_an_earlier_run_knew_and_go_when_they_leave(store):
     assert members() == [("a", True, "fan"), ("b", False, None)]
     stored(members=(MemberRecord("b", True),), started_at=1, ended_at=9)  # a long job, which began before
     assert members() == [("a", True, "fan"), ("b", False, None)]
+
+
+@given(st.text("0123456789-:.T+Zdwhms~ last@", max_size=30) | st.datetimes().map(str) | st.dates().map(str))
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+def test_any_name_of_a_time_gives_a_run_or_a_message(store, when):
+    if not store.runs():
+        stored(id="a", started_at=1e9)
+    with suppress(InputError):
+        assert store.get(f"sweep@{when}").id == "a"
