@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from clusterctl.checks import engine
-from clusterctl.checks.policy import Policy
+from clusterctl.checks.policy import DEADLINE_S, Mute, site_policy
 from clusterctl.checks.setup import HostSetup
 from clusterctl.model.health import HostFinding, Severity
 from clusterctl.model.paths import short_hostname
@@ -17,7 +17,8 @@ from clusterctl.model.paths import short_hostname
 if TYPE_CHECKING:
     from clusterctl.fleet.fleet import Fleet
 
-_CHECKS = ("setup",)
+_CHECKS = ("setup", "accelerators")
+_SAID_BY_SETUP = (Mute("versions"), Mute("gpu-missing"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class Examination:
 
 def examine_here() -> Examination:
     """Without Ray, and with this process's own limits and environment, so it suits a playbook's step."""
-    return conclude({short_hostname(): engine.collect_here(_CHECKS, os.environ, Policy().deadline_s)})
+    return conclude({short_hostname(): engine.collect_here(_CHECKS, os.environ, DEADLINE_S)})
 
 
 def examine(fleet: Fleet, selector: str | None) -> Examination:
@@ -54,7 +55,7 @@ def examine(fleet: Fleet, selector: str | None) -> Examination:
     more = [
         (host, HostFinding("unreachable", "error", why, fix=fix)) for host, why in attached.left_out.items()
     ]
-    answers = engine.collect_from(fleet, [host.name for host in attached.hosts], _CHECKS, Policy().deadline_s)
+    answers = engine.collect_from(fleet, [host.name for host in attached.hosts], _CHECKS, DEADLINE_S)
     for host, error in answers.errors.items():
         fix = error.hint or "run `clusterctl doctor --local` there"
         more.append((host, HostFinding("unexamined", "error", f"not examined: {error.message}", fix=fix)))
@@ -67,13 +68,18 @@ def examine(fleet: Fleet, selector: str | None) -> Examination:
 def conclude(
     hosts: Mapping[str, engine.Collected], more: Iterable[tuple[str, HostFinding]] = ()
 ) -> Examination:
+    policy = site_policy()
     alike: dict[tuple[str, Severity, str, str], list[str]] = defaultdict(list)
-    for health in engine.judge(hosts, Policy(), more):
+    for health in engine.judge(hosts, replace(policy, mutes=(*policy.mutes, *_SAID_BY_SETUP)), more):
         for each in health.findings:
-            alike[each.check, each.severity, engine.describe(each), each.fix].append(health.host)
-        for name in (name for name in _CHECKS if name in health.why_unread):
-            message = f"not examined: {health.why_unread[name]}"
-            alike["unexamined", "error", message, "remove the cause, and run it again"].append(health.host)
+            alike[each.check, each.severity, engine.describe(each), engine.advice(each)].append(health.host)
+        if why := health.why_unread.get("setup"):
+            alike["unexamined", "error", f"not examined: {why}", "remove that cause"].append(health.host)
+        elif health.status == "unknown":
+            message = (
+                f"its accelerators were not read: {'; '.join(dict.fromkeys(health.why_unread.values()))}"
+            )
+            alike["unexamined", "warning", message, "see `clusterctl health`"].append(health.host)
     folded = [FoldedFinding(*finding, tuple(names)) for finding, names in alike.items()]
     setups = {host: collected.get("setup") for host, collected in hosts.items()}
     return Examination(

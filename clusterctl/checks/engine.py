@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import pkgutil
+import re
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 from clusterctl.checks.host import LocalHost, Unreadable
 from clusterctl.checks.policy import Policy
 from clusterctl.model import paths
 from clusterctl.model.health import Component, DeviceCheck, HealthStatus, HostFinding, HostHealth, Repair
+from clusterctl.model.hosts import fold
+from clusterctl.model.plugins import PluginTable
 
 if TYPE_CHECKING:
     from clusterctl.fleet.fleet import Fleet
@@ -22,11 +23,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 V = TypeVar("V", bound=Hashable)
 
-CHECKS = {
-    "setup": "clusterctl.checks.setup_rules:CHECK",
-}
 _GRACE_S = 2.0  # after the deadline, for a check to say which of its programs did not answer
 _STATUSES: tuple[HealthStatus, ...] = ("ok", "warning", "unknown", "failed")
+
+_ADVICE: dict[Repair, str] = {
+    "none": "the host needs no repair",
+    "watch": "no repair yet; check again later",
+    "reset": "stop its jobs, and reset the device",
+    "reboot": "stop its jobs, and reboot the host",
+    "inspect": "have someone look at the hardware",
+    "replace": "replace the part",
+}
 
 Collected = Mapping[str, Any]  # what each check read on one host, by the check's name
 
@@ -54,10 +61,16 @@ class HostCheck(Generic[T]):
     components: Callable[[T], Iterable[Component]] | None = None
 
 
-@cache
-def check(name: str) -> HostCheck[Any]:
-    found: HostCheck[Any] = pkgutil.resolve_name(CHECKS[name])
-    return found
+CHECKS = PluginTable[HostCheck[Any]](
+    "clusterctl.checks",
+    {
+        "setup": "clusterctl.checks.setup_rules:CHECK",
+        "accelerators": "clusterctl.checks.accelerators:CHECK",
+        "rdma": "clusterctl.checks.rdma:CHECK",
+        "kernel-log": "clusterctl.checks.kernel:CHECK",
+        "system": "clusterctl.checks.system:CHECK",
+    },
+)
 
 
 def collect(names: Sequence[str], host: LocalHost, remember: bool = False) -> Collected:
@@ -67,7 +80,9 @@ def collect(names: Sequence[str], host: LocalHost, remember: bool = False) -> Co
 
     def read(name: str) -> None:
         try:
-            collected[name] = check(name).collect(host)
+            if name not in CHECKS:
+                raise Unreadable("the package that adds this check is not installed on the host")
+            collected[name] = CHECKS[name].collect(host)
         except Unreadable as why:
             collected[name] = Unread(name, str(why))
         except Exception as error:  # one check's failure must not hide what the others find
@@ -124,10 +139,10 @@ def judge(
                 said[host].append(data)
             else:
                 read[name][host] = data
-                said[host] += check(name).judge(data, policy, collected)
-                said[host] += [] if check(name).names else [DeviceCheck(name, None)]
+                said[host] += CHECKS[name].judge(data, policy, collected)
+                said[host] += [] if CHECKS[name].names else [DeviceCheck(name, None)]
     for name, by_host in read.items():
-        if compare := check(name).compare:
+        if compare := CHECKS[name].compare:
             more = [*more, *compare(by_host, policy)]
     for host, judgement in more:
         said[host].append(judgement)
@@ -138,7 +153,7 @@ def _conclude(host: str, judgements: Sequence[Judgement], policy: Policy) -> Hos
     notes = [each for each in judgements if isinstance(each, str)]
     findings, unread = [], []
     checked: dict[tuple[str, str | None], DeviceCheck] = {}
-    for each in sorted((each for each in judgements if not isinstance(each, str)), key=_weight):
+    for each in sorted((each for each in judgements if not isinstance(each, str)), key=weight):
         result = each if isinstance(each, DeviceCheck) else DeviceCheck(each.check, each.device)
         if policy.muted(each.check, each.device):
             result = replace(result, status="muted")
@@ -156,7 +171,7 @@ def _conclude(host: str, judgements: Sequence[Judgement], policy: Policy) -> Hos
     return HostHealth(
         host,
         max(statuses, key=_STATUSES.index),
-        tuple(sorted(dict.fromkeys(findings), key=lambda each: -_weight(each))),
+        tuple(sorted(dict.fromkeys(findings), key=lambda each: -weight(each))),
         tuple(why),
         why,
         tuple(checked.values()),
@@ -164,7 +179,7 @@ def _conclude(host: str, judgements: Sequence[Judgement], policy: Policy) -> Hos
     )
 
 
-def _weight(judgement: Judgement) -> int:
+def weight(judgement: Judgement) -> int:
     if isinstance(judgement, HostFinding):
         return (20 if judgement.severity == "error" else 10) + get_args(Repair).index(judgement.action)
     return int(isinstance(judgement, Unread))
@@ -181,6 +196,16 @@ def describe(finding: HostFinding) -> str:
     return f"{finding.device}: {finding.message}" if finding.device else finding.message
 
 
+def advice(finding: HostFinding) -> str:
+    return finding.fix or _ADVICE[finding.action]
+
+
+def fold_names(names: Iterable[str]) -> str:
+    """A saved file stands for its host, and a path must not be read as a range."""
+    names = list(names)
+    return fold(names) if all(re.fullmatch(r"[\w.-]+", name) for name in names) else ", ".join(names)
+
+
 def usual(values: Iterable[V]) -> V | None:
     """The value that more than half have."""
     counts = Counter(values)
@@ -189,12 +214,10 @@ def usual(values: Iterable[V]) -> V | None:
 
 def differences(what: str, values: Mapping[str, str]) -> Iterable[tuple[str, str]]:
     """Each host whose value is not the commonest, with a sentence that says so."""
-    from clusterctl.model.hosts import fold
-
     if len(counts := Counter(values.values())) < 2:
         return ()
     commonest = counts.most_common(1)[0][0]
-    others = fold(host for host, value in values.items() if value == commonest)
+    others = fold_names(host for host, value in values.items() if value == commonest)
     return [
         (host, f"{what} is {value} here, and {commonest} on {others}")
         for host, value in values.items()

@@ -35,7 +35,7 @@ class RdmaPort:
     needed: str = ""  # why it is known to be in use
     counters: Counters = field(default_factory=Counters)
     flaps_in_a_day: int | None = None  # where the device keeps such a history
-    optics: str = ""  # what is wrong with them
+    complaint: str = ""  # about its optics, or from its own network test
 
     @property
     def name(self) -> str:

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+from clusterctl.checks import engine
+from clusterctl.checks.policy import site_policy
 from clusterctl.fleet.fleet import Fleet
 from clusterctl.model.errors import WorkError
 from clusterctl.model.hosts import fold
+
+_MOST_NOTES = 4
 
 
 def before_benchmark(fleet: Fleet, hosts: Sequence[str], force: bool) -> list[str]:
@@ -19,4 +23,15 @@ def before_benchmark(fleet: Fleet, hosts: Sequence[str], force: bool) -> list[st
             raise WorkError(
                 notes[0], hint="they would spoil the figures and be slowed; --force measures anyway"
             )
-    return notes
+    # A fault does not stop it: measuring a sick host is how the cost of the fault is found.
+    equipped = [host for host in hosts if fleet.host(host).accelerator]
+    policy = site_policy()
+    collected = engine.collect_from(fleet, equipped, ["accelerators"], policy.deadline_s).values
+    faults = [
+        f"{health.host} has a hardware fault: {engine.describe(finding)}"
+        for health in engine.judge(collected, policy)
+        for finding in health.findings
+        if finding.severity == "error"
+    ]
+    more = [f"and {len(faults) - _MOST_NOTES} more; see `clusterctl health`"] * (len(faults) > _MOST_NOTES)
+    return [*notes, *faults[:_MOST_NOTES], *more]

@@ -1,7 +1,8 @@
 """What `health`, `inventory` and `signoff` say of a host. Runs store these, and JSON shows them."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Severity = Literal["error", "warning"]
@@ -49,12 +50,21 @@ class Component:
     driver: str = ""
     firmware: str = ""
 
+    def text(self, count: int = 1) -> str:
+        """Such as "8 x NVIDIA H100, 80 GiB"."""
+        name = ", ".join(filter(None, (self.model or self.kind, self.size)))
+        return f"{count} x {name}" if count > 1 else name
+
 
 @dataclass(frozen=True, slots=True)
 class HostInventory:
     host: str
     components: tuple[Component, ...] = ()
     why_unread: Mapping[str, str] = field(default_factory=dict)
+
+    def counted(self) -> Counter[Component]:
+        """How many it has of each, leaving aside their names and serial numbers."""
+        return Counter(replace(each, device="", serial="") for each in self.components)
 
 
 @dataclass(frozen=True, slots=True)

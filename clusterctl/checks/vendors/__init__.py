@@ -1,0 +1,1 @@
+"""Each vendor's accelerators, read from the live host or from saved output."""
