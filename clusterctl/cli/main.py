@@ -30,6 +30,8 @@ COMMANDS = {
     "down": ("cluster", "Stop what up or join started."),
     "nodes": ("nodes", "List the cluster's hosts."),
     "doctor": ("doctor", "Find what would spoil a run, on every host."),
+    "health": ("health", "Find hardware faults, and the least repair that works."),
+    "inventory": ("health", "List what hardware each host holds."),
     "ps": ("runs_live", "List what runs on the cluster now."),
     "runs": ("runs", "List, follow, cancel, compare and export runs."),
     "parse": ("parse", "Read and judge a benchmark log."),
