@@ -1,11 +1,17 @@
 """Hosts: what an agent knows of its own, and sets of names as people write them."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from clusterctl.model.errors import InputError
 from clusterctl.model.paths import short_hostname
+
+MAX_HOSTS = 65_536
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_RANGE_HINT = "write names and ranges like gpu[01-16],gpu20"
 
 Accelerator = Literal["nvidia", "amd", "hygon", "ascend"]
 
@@ -63,6 +69,36 @@ class HostNames:
 def short_name(name: str) -> str:
     """Without its domain. An address stays whole."""
     return name if re.fullmatch(r"[0-9.]+", name) else name.partition(".")[0]
+
+
+def check_host_count(count: int) -> None:
+    if count > MAX_HOSTS:
+        raise InputError(f"the selection passes the limit of {MAX_HOSTS} hosts")
+
+
+def expand_hosts(term: str) -> list[str]:
+    """gpu[01-03] as gpu01, gpu02 and gpu03."""
+    if _NAME.fullmatch(term):
+        return [term]
+    if not re.fullmatch(r"[A-Za-z0-9_.,/\[\] -]+", term):
+        raise InputError(f"'{term[:80]}' is not a host name or range", hint=_RANGE_HINT)
+    # NodeSet builds the whole set before it can be asked its size.
+    check_host_count(math.prod(map(_range_size, re.findall(r"\[([^\]]*)\]", term))))
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+    from ClusterShell.RangeSet import RangeSetException
+
+    try:
+        names = list(NodeSet(term.replace(" ", ""), resolver=RESOLVER_NOGROUP))
+    except (NodeSetException, RangeSetException, ValueError, AssertionError) as error:  # it asserts sizes
+        raise InputError(f"'{term[:80]}' is not a host range ({error})", hint=_RANGE_HINT) from None
+    if not names or not all(map(_NAME.fullmatch, names)):
+        raise InputError(f"'{term[:80]}' names no valid host", hint=_RANGE_HINT)
+    return names
+
+
+def _range_size(ranges: str) -> int:
+    pairs = re.findall(r"([0-9]+)(?:-([0-9]+))?", ranges.replace(" ", ""))
+    return sum(abs(int((last or first)[:18]) - int(first[:18])) + 1 for first, last in pairs)
 
 
 def fold(names: Iterable[str]) -> str:

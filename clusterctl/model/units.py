@@ -14,6 +14,14 @@ _BANDWIDTH = re.compile(_NUMBER + r"\s*([kKmMgGtT])(i?)(B|b|bit)(?:/s|ps)")
 _RANGE = re.compile(r"([0-9]{1,12})(?:\s*-\s*([0-9]{1,12}))?")
 
 
+def parse_number(text: str) -> float | None:
+    """A finite decimal number, or None for any other text."""
+    is_number = re.fullmatch(
+        r"[-+]?(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][-+]?[0-9]{1,2})?", text.strip()
+    )
+    return float(text) if is_number else None
+
+
 def parse_size(text: str | int) -> int:
     """Bytes. K, M, G and T are powers of 1024 in either case, as in nccl-tests."""
     match = _SIZE.fullmatch(str(text).strip())

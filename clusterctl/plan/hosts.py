@@ -37,6 +37,10 @@ class Inventory(ABC):
     @abstractmethod
     def machine(self, host: Host, file: Path | None) -> Machine: ...
 
+    def only_left_out(self, selector: HostSelector) -> Sequence[str]:
+        """The selected hosts, if all of them were left out."""
+        return ()
+
     def _load(self, file: Path) -> Machine:
         if file not in self._files:
             self._files[file] = topology.load(file)
@@ -71,8 +75,17 @@ class LiveInventory(Inventory):
 
     def spares(self, selector: HostSelector) -> tuple[str, ...]:
         members = self.fleet.members
-        drained = drained_hosts(selector, members)
-        return tuple(name for name in match(selector, members, drained=True) if name not in drained)
+        try:
+            names = match(selector, members)
+        except UnreachableError:  # the job can start without spares, and the plan warns of it
+            return ()
+        return tuple(
+            name for name in names if name in members and not getattr(members[name], "drained", None)
+        )
+
+    def only_left_out(self, selector: HostSelector) -> Sequence[str]:
+        names = _within(match(selector, self.fleet.members), self._allowed)
+        return names if all(name in self.left_out for name in names) else ()
 
     def attach(self, names: Sequence[str], *, skip_unreachable: bool = True) -> dict[str, str]:
         """Contact hosts, lost ones too. Returns those that do not answer, each with the reason."""

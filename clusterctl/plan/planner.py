@@ -1,33 +1,40 @@
 """A playbook and its hosts' facts to the very cells that `apply` executes."""
 
+from __future__ import annotations
+
 import gc
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clusterctl.fleet.names import left_out_lines
 from clusterctl.model.errors import InputError, UnreachableError
-from clusterctl.model.hosts import Host
+from clusterctl.model.hosts import Host, fold
+from clusterctl.model.text import resolve
+from clusterctl.plan.controls import control_keys, expectations, own, retry_spec
 from clusterctl.plan.hosts import Inventory
-from clusterctl.plan.placement import BindCache
-from clusterctl.plan.reader import Frame, HostDependentError, Reader
-from clusterctl.plan.scope import CellScope
+from clusterctl.plan.reader import Frame, HostDependentError
+from clusterctl.plan.scope import CellScope, Planning
 from clusterctl.plan.verb import Block, Cell
 from clusterctl.plan.verbs import VERBS
-from clusterctl.playbook.fields import Texts
+from clusterctl.playbook.fields import Text, Texts
 from clusterctl.playbook.hosts import HostSelector, parse_hosts
-from clusterctl.playbook.loading import GROUP, Playbook, verb_of
-from clusterctl.playbook.modifiers import Matrix, Retries
+from clusterctl.playbook.loading import GROUP, HOST_KEY, INCLUDE, Playbook, declared_vars, verb_of
+from clusterctl.playbook.modifiers import Matrix, Parallel
 from clusterctl.playbook.nodes import Node
 from clusterctl.playbook.reading import read
 from clusterctl.playbook.templates import as_text
 
+if TYPE_CHECKING:
+    from clusterctl.store import Store
+
 MAX_CELLS = 10_000
-HOST_KEY = "host"  # the matrix key that `each_host` adds
+
+HostChange = Callable[[Sequence[Host], Frame], Sequence[Host]]  # from a step's hosts to those that it has now
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +76,14 @@ def _without_collection() -> Iterator[None]:
 
 class Planner:
     def __init__(
-        self, playbook: Playbook, inventory: Inventory, run_id: str, *, rehearsal: bool = False
+        self,
+        playbook: Playbook,
+        inventory: Inventory,
+        run_id: str,
+        *,
+        rehearsal: bool = False,
+        store: Store | None = None,
+        fabric: Path | None = None,
     ) -> None:
         """In a rehearsal the hosts are placeholders, so what is wrong only for them is let pass."""
         playbook.require_vars()
@@ -77,31 +91,50 @@ class Planner:
         self.inventory = inventory
         self.run_id = run_id
         self.planned: list[Cell] = []
-        self.bindings: BindCache = {}
-        self.files: dict[str, dict[str, Path]] = {}  # by host: where to put which of the controller's files
         self._rehearsal = rehearsal
-        self._selections: dict[tuple[str, ...], tuple[Host, ...]] = {}
+        self._selections: dict[tuple[Path, tuple[str, ...]] | None, tuple[Host, ...]] = {}
+        self._origins: list[tuple[Placed, Frame]] = []  # of each planned cell
         self._root = Frame({"vars": playbook.vars, "run": {"id": run_id}}).entering(playbook.root)
         if inventory.only is not None:
             self._root = self._root.without("hosts")
+        if not fabric and (name := own(playbook.root, "fabric", Text | None, self._root, None)):
+            fabric = resolve(playbook.folder, name)
+        self._planning = Planning(playbook, inventory, run_id, self._nested, store, fabric)
+        self.files = self._planning.files
+        self.reader = self._planning.reader
+        self.fabric = self._planning.fabric
 
     @_without_collection()
     def plan(self) -> Plan:
         self.planned.clear()
+        self._origins.clear()
         self._selections.clear()  # hosts may have been left out since
         for step in self.playbook.root["steps"].items:
-            for cell in self.expand(step, self._root):
-                self.planned.append(cell)
+            for cell, placed, frame in self._expand(step, self._root):
+                self.planned.append(replace(cell, index=len(self.planned)))
+                self._origins.append((placed, frame))
                 _check_count(step, len(self.planned))
-        warnings = tuple(left_out_lines(self.inventory.left_out))
+        warnings = left_out_lines(self.inventory.left_out)
         if warnings and not any(cell.hosts for cell in self.planned):
             raise UnreachableError("no host is left to run on; " + "; ".join(warnings))
-        warnings += tuple(left_out_lines(self.inventory.drained))
-        return Plan(tuple(self.planned), warnings)
+        return Plan(tuple(self.planned), (*warnings, *left_out_lines(self.inventory.drained)))
+
+    def again(self, index: int, change: HostChange) -> Cell:
+        """Plan a cell of the plan anew, after hosts were dropped or replaced in mid-run."""
+        placed, frame = self._origins[index]
+        hosts = self._hosts(frame, change)
+        if frame.peers and hosts:
+            frame = frame.on(hosts).seeing(matrix={**frame.matrix, HOST_KEY: hosts[0].name})
+        self.planned[index] = replace(self._cell(placed, frame, hosts, self.planned[:index]), index=index)
+        return self.planned[index]
+
+    def selection(self, index: int) -> Node | None:
+        """The `hosts` line that a cell of the plan has its hosts from."""
+        return self._origins[index][1].selection
 
     def steps(self) -> list[Placed]:
         """Every step but groups, in order: inside a group with a matrix, once for each of its cells."""
-        return list(self._leaves(self.playbook.root["steps"], self._root))
+        return list(self._leaves(self.playbook.root["steps"].items, self._root))
 
     def matrix(self, placed: Placed) -> list[dict[str, Any]]:
         """The combinations of a step's matrix values: one empty one when it has no matrix."""
@@ -116,127 +149,177 @@ class Planner:
 
     def hosts(self, placed: Placed, matrix: Mapping[str, Any] | None = None) -> tuple[Host, ...]:
         """The hosts that a step runs on."""
-        return self._hosts(_inside(placed, matrix or {}))
+        return self._hosts(self._inside(placed, matrix or {}))
 
     def cell(
         self, placed: Placed, matrix: Mapping[str, Any] | None = None, hosts: Sequence[Host] | None = None
     ) -> Cell:
         """Plan a step for one combination of matrix values, on its own hosts or on these."""
-        frame = _inside(placed, matrix or {})
-        return self._cell(placed, frame, self._hosts(frame) if hosts is None else tuple(hosts))
+        frame = self._inside(placed, matrix or {})
+        return self._cell(placed, frame, self._hosts(frame) if hosts is None else tuple(hosts), self.planned)
 
-    def expand(self, step: Node, outer: Frame) -> Iterator[Cell]:
+    def _nested(self, step: Node, outer: Frame) -> Iterator[Cell]:
+        return (cell for cell, _, _ in self._expand(step, outer))
+
+    def _expand(self, step: Node, outer: Frame) -> Iterator[tuple[Cell, Placed, Frame]]:
         placed = Placed(step, outer)
         for matrix in self.matrix(placed):
             try:
                 for frame in self._frames(placed, matrix):
-                    if placed.verb == GROUP:
-                        inner = _grouped(placed, frame)
-                        yield from (cell for child in step[GROUP].items for cell in self.expand(child, inner))
+                    if children := self._children(placed):
+                        inner = self._grouped(placed, frame)
+                        yield from (each for child in children for each in self._expand(child, inner))
                     else:
-                        yield self._cell(placed, frame, self._hosts(frame))
+                        yield self._cell(placed, frame, self._hosts(frame), self.planned), placed, frame
             except HostDependentError:
                 if not self._rehearsal:
                     raise
                 return
 
-    def reader(self, frame: Frame, hosts: Sequence[Host]) -> Reader:
-        return Reader(frame, hosts, self.inventory, self.playbook.folder, self._ship)
+    def _children(self, placed: Placed) -> Sequence[Node]:
+        group = self.playbook.include(placed.step) if placed.verb == INCLUDE else placed.step
+        return group[GROUP].items if group.get(GROUP) else ()
 
-    def _leaves(self, steps: Node, outer: Frame) -> Iterator[Placed]:
-        for placed in (Placed(step, outer) for step in steps.items):
-            if placed.verb != GROUP:
+    def _leaves(self, steps: Sequence[Node], outer: Frame) -> Iterator[Placed]:
+        for placed in (Placed(step, outer) for step in steps):
+            if not (children := self._children(placed)):
                 yield placed
                 continue
             for matrix in self.matrix(placed):
-                yield from self._leaves(placed.step[GROUP], _grouped(placed, _inside(placed, matrix)))
+                yield from self._leaves(children, self._grouped(placed, self._inside(placed, matrix)))
+
+    def _inside(self, placed: Placed, matrix: Mapping[str, Any]) -> Frame:
+        frame = placed.frame.seeing(matrix={**placed.frame.matrix, **matrix}) if matrix else placed.frame
+        if placed.verb == INCLUDE:
+            root = self.playbook.include(placed.step)
+            given = own(placed.step[INCLUDE], "vars", dict[str, Any], frame, {})
+            frame = frame.entering(root).seeing(
+                vars={**declared_vars(root), **frame.namespaces["vars"], **given}
+            )
+        return frame.entering(placed.step)
+
+    def _grouped(self, placed: Placed, frame: Frame) -> Frame:
+        group = Block(placed.name, **control_keys(placed.step, frame), spares=self._spares(placed, frame))
+        return replace(frame, groups=(*frame.groups, placed.name), within=(*frame.within, group))
 
     def _frames(self, placed: Placed, matrix: Mapping[str, Any]) -> list[Frame]:
-        frame = _inside(placed, matrix)
-        if not _own(placed.step, "each_host", bool, frame, False) or not (hosts := self._hosts(frame)):
+        step, frame = placed.step, self._inside(placed, matrix)
+        # Spares that are all among the step's own hosts, as with `hosts: all`, wait until they are needed.
+        if (spares := {*self._spares(placed, frame)}) and spares < {host.name for host in self._hosts(frame)}:
+            frame = replace(frame, reserved={*frame.reserved, *spares})
+        if not own(step, "each_host", bool, frame, False) or not (hosts := self._hosts(frame)):
             return [frame]
         if HOST_KEY in frame.matrix:
-            raise placed.step["each_host"].error(f"each_host sets matrix.{HOST_KEY}, which is set already")
-        return [
-            replace(frame.on((host,)), conditions=()).seeing(matrix={**frame.matrix, HOST_KEY: host.name})
-            for host in hosts
-        ]
-
-    def _cell(self, placed: Placed, frame: Frame, hosts: tuple[Host, ...]) -> Cell:
-        step, verb, warnings = placed.step, placed.verb, dict[str, None]()
-        action = (
-            VERBS[verb].lower(step[verb], CellScope(self, step, frame, hosts, warnings)) if hosts else None
+            raise step["each_host"].error(f"each_host sets matrix.{HOST_KEY}, which is set already")
+        block = Block(placed.name, own(step, "parallel", Parallel, frame, 1))
+        frame = replace(
+            frame, conditions=(), within=(*frame.within, block), peers={host.name for host in hosts}
         )
-        return Cell(
+        return [frame.on((host,)).seeing(matrix={**frame.matrix, HOST_KEY: host.name}) for host in hosts]
+
+    def _cell(self, placed: Placed, frame: Frame, hosts: tuple[Host, ...], earlier: Sequence[Cell]) -> Cell:
+        step, verb, warnings = placed.step, placed.verb, dict[str, None]()
+        cell = Cell(
             placed.name,
             verb,
             frame.matrix,
             frame.groups,
-            tuple(host.name for host in hosts),
-            action,
-            retries=_own(step, "retries", Retries, frame, 0),
-            keep_going=_own(step, "keep_going", bool, frame, False),
-            warnings=tuple(warnings),
+            (),
+            None,
             within=frame.within,
+            **control_keys(step, frame),
+        )
+        if not hosts:
+            gone = self._left_out_of(frame)
+            return replace(cell, skipped=f"its hosts were left out: {fold(gone)}") if gone else cell
+        scope, notes = CellScope(self._planning, step, frame, hosts, earlier, warnings), dict[str, Any]()
+        if scope.wants_fabric_order and len(hosts) > 1:
+            hosts, notes = _in_fabric_order(scope, frame.modifier("ranks") or step)
+            scope = scope.narrow(hosts)
+        names = tuple(host.name for host in hosts)
+        spares = tuple(name for name in self._spares(placed, frame) if name not in names)
+        if self.inventory.fleet and retry_spec(step, frame).spares and not spares:
+            scope.warn("`spares` selects no host that is free to replace another")
+        action = VERBS[verb].lower(step[verb], scope)
+        return replace(
+            cell,
+            hosts=names,
+            action=action,
+            warnings=tuple(warnings),
+            spares=spares,
+            stall_s=scope.stall_s,
+            expect=expectations(step, frame),
+            notes=notes,
         )
 
-    def _hosts(self, frame: Frame) -> tuple[Host, ...]:
+    def _spares(self, placed: Placed, frame: Frame) -> tuple[str, ...]:
+        if not (terms := retry_spec(placed.step, frame).spares):
+            return ()
+        node = placed.step["retries"]
+        selector = self._selector(node, terms)
+        with _reported_at(node.where):
+            return self.inventory.spares(selector)
+
+    def _hosts(self, frame: Frame, change: HostChange | None = None) -> tuple[Host, ...]:
         node = frame.modifier("hosts")
         terms: tuple[str, ...] | None = read(node, Texts | None, frame.namespaces) if node else None
+        hosts: Sequence[Host] = frame.hosts
         if node and terms is not None:
             hosts = self._select(node, terms)
             if frame.confined:
                 names = {host.name for host in hosts}
-                hosts = tuple(host for host in frame.hosts if host.name in names)
-        else:
-            hosts = frame.hosts if frame.confined else self._select(self.playbook.root, None)
+                hosts = [host for host in frame.hosts if host.name in names]
+        elif not frame.confined:
+            hosts = self._select(self.playbook.root, None)
+        hosts = [host for host in hosts if host.name not in frame.reserved] if frame.reserved else hosts
+        hosts = change(hosts, frame) if change else hosts
         if not frame.conditions:
-            return hosts
+            return tuple(hosts)
         reader = self.reader(frame, hosts)
         return tuple(
             host for host in hosts if all(reader.read(when, bool, host) for when in frame.conditions)
         )
 
     def _select(self, node: Node, terms: tuple[str, ...] | None) -> tuple[Host, ...]:
-        key = ("",) if terms is None else terms
+        key = None if terms is None else (self.playbook.folder_of(node), terms)
         if key not in self._selections:
-            try:
-                selector = self.inventory.only if terms is None else parse_hosts(terms, self.playbook.folder)
-            except InputError as error:
-                raise InputError(error.message, where=error.where or node.where, hint=error.hint) from None
-            try:
+            selector = self.inventory.only if terms is None else self._selector(node, terms)
+            with _reported_at("--hosts" if terms is None else node.where):
                 self._selections[key] = self.inventory.select(selector or HostSelector())
-            except InputError as error:
-                where = "--hosts" if terms is None else node.where
-                raise HostDependentError(error.message, where=where, hint=error.hint) from None
         return self._selections[key]
 
-    def _ship(self, host: Host, path: Path) -> str:
-        files = self.files.setdefault(host.name, {})
-        for target, source in files.items():
-            if source == path:
-                return target
-        target = f"{host.run_dir(self.run_id)}/topology-{len(files)}.xml"
-        files[target] = path
-        return target
+    def _selector(self, node: Node, terms: Sequence[str]) -> HostSelector:
+        try:
+            return parse_hosts(terms, self.playbook.folder_of(node))
+        except InputError as error:
+            raise InputError(error.message, where=error.where or node.where, hint=error.hint) from None
+
+    def _left_out_of(self, frame: Frame) -> Sequence[str]:
+        node = frame.modifier("hosts")
+        terms = node and self.inventory.left_out and read(node, Texts | None, frame.namespaces)
+        return self.inventory.only_left_out(self._selector(node, terms)) if node and terms else ()
 
 
-def _inside(placed: Placed, matrix: Mapping[str, Any]) -> Frame:
-    frame = placed.frame.entering(placed.step)
-    return frame.seeing(matrix={**frame.matrix, **matrix}) if matrix else frame
+@contextmanager
+def _reported_at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise HostDependentError(error.message, where=error.where or where, hint=error.hint) from None
 
 
-def _grouped(placed: Placed, frame: Frame) -> Frame:
-    step = placed.step
-    group = Block(
-        placed.name, _own(step, "retries", Retries, frame, 0), _own(step, "keep_going", bool, frame, False)
-    )
-    return replace(frame, groups=(*frame.groups, placed.name), within=(*frame.within, group))
+def _in_fabric_order(scope: CellScope, node: Node) -> tuple[tuple[Host, ...], dict[str, Any]]:
+    from clusterctl.fabric.order import ring_order
 
-
-def _own(step: Node, key: str, kind: Any, frame: Frame, default: Any) -> Any:
-    node = step.get(key)
-    return default if node is None else read(node, kind, frame.namespaces)
+    by_name = {host.name: host for host in scope.hosts}
+    with _reported_at(node.where):
+        order = ring_order(scope.fabric, list(by_name))
+    for warning in order.warnings:
+        scope.warn(warning)
+    return tuple(by_name[name] for name in order.hosts), {
+        "order": order.summary,
+        "crossings": order.crossings,
+    }
 
 
 def _check_count(node: Node, cells: int) -> None:

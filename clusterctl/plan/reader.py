@@ -1,7 +1,7 @@
 """What a step inherits, and its values for a host or a rank, each rendered only as often as needed."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
@@ -32,6 +32,10 @@ class Frame:
     confined: bool = False  # no `hosts` modifier may reach past `hosts`
     groups: tuple[str, ...] = ()
     within: tuple[Block, ...] = ()
+    selection: Node | None = None  # the innermost `hosts`, even where the frame is confined
+    peers: Collection[str] = ()  # under `each_host`, all of its hosts
+    reserved: Collection[str] = ()  # spares, which wait until a host fails
+    nested: bool = False  # inside a build or a gate
 
     @property
     def matrix(self) -> Mapping[str, Any]:
@@ -49,7 +53,10 @@ class Frame:
             if own := node.get(key):
                 layers[key] = () if own.value is None else (*layers.get(key, ()), own)
         when = node.get("when")
-        return replace(self, layers=layers, conditions=(*self.conditions, when) if when else self.conditions)
+        conditions = (*self.conditions, when) if when else self.conditions
+        return replace(
+            self, layers=layers, conditions=conditions, selection=node.get("hosts") or self.selection
+        )
 
     def without(self, *keys: str) -> Self:
         return replace(self, layers={key: nodes for key, nodes in self.layers.items() if key not in keys})
@@ -100,7 +107,7 @@ class Reader:
         frame: Frame,
         hosts: Sequence[Host],
         inventory: Inventory,
-        folder: Path,
+        folder_of: Callable[[Node], Path],
         ship: Callable[[Host, Path], str],
     ) -> None:
         self.frame = frame
@@ -108,7 +115,7 @@ class Reader:
         self._varying = {name: space for name, space in frame.namespaces.items() if isinstance(space, ByHost)}
         self._by_host = _PER_HOST.union(self._varying)
         self._inventory = inventory
-        self._folder = folder
+        self._folder_of = folder_of
         self._ship = ship
         self._memos: dict[tuple[Node, int], _Memo] = {}
         self._spaces: dict[str, Namespaces] = {}
@@ -152,7 +159,7 @@ class Reader:
             if node is not None:
                 spaces = {**self.frame.namespaces, "host": self._facts(host)}
                 name: str | None = (_for_host if "host" in node.uses else read)(node, Text | None, spaces)
-                path = resolve(self._folder, name) if name else None
+                path = resolve(self._folder_of(node), name) if name else None
                 # Path.exists raises for a name that is too long.
                 if path and not (self._inventory.given or os.path.exists(path)):  # noqa: PTH110
                     raise node.error(

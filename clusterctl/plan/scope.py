@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from clusterctl.fleet.fleet import Fleet
 from clusterctl.model.hosts import Host, fold
-from clusterctl.model.launch import FREE_PORT, EnvValue, Launch, Launcher, PathEdit, Rank
-from clusterctl.plan.placement import RankPlacer
-from clusterctl.plan.reader import Frame
+from clusterctl.model.launch import FREE_PORT, LEASE_S, EnvValue, Launch, Launcher, PathEdit, Rank, Stop
+from clusterctl.model.records import StepRecord
+from clusterctl.plan.hosts import Inventory
+from clusterctl.plan.placement import BindCache, RankPlacer
+from clusterctl.plan.reader import Frame, Reader
 from clusterctl.plan.verb import BoundRank, Cell, Command
 from clusterctl.playbook.fields import Text, Texts, Words
-from clusterctl.playbook.modifiers import Env, Limits, PathEditSpec, Ranks, RanksSpec, Timeout
+from clusterctl.playbook.loading import Playbook
+from clusterctl.playbook.modifiers import (
+    Env,
+    Lease,
+    Limits,
+    PathEditSpec,
+    Ranks,
+    RanksSpec,
+    StopSpec,
+    Timeout,
+)
 from clusterctl.playbook.nodes import Node
 from clusterctl.playbook.templates import as_text
 from clusterctl.topology import Machine
 
 if TYPE_CHECKING:
-    from clusterctl.plan.planner import Planner
+    from clusterctl.fabric import Fabric
+    from clusterctl.store import Store
 
 T = TypeVar("T")
 
@@ -34,32 +47,93 @@ _WITHOUT_A_SHELL = {
 _HOSTS_OWN = PathEdit()
 # Made once: the reader's cache is keyed by type, and building a union is slow.
 _ENV, _LIMITS, _RANKS, _TIMEOUT = Env | None, Limits | None, RanksSpec | None, Timeout | None
+_STOP, _LEASE = StopSpec | None, Lease | None
 _PLACE = {"cwd": Text | None, "source": Texts | None, "wrap": Words | None}
+
+
+@dataclass
+class Planning:
+    """All that the cells of one plan share."""
+
+    playbook: Playbook
+    inventory: Inventory
+    run_id: str
+    expand: Callable[[Node, Frame], Iterable[Cell]]
+    store: Store | None
+    fabric_file: Path | None
+    bindings: BindCache = field(default_factory=dict)
+    files: dict[str, dict[str, Path]] = field(default_factory=dict)  # by host: where to put which of ours
+    _fabrics: dict[frozenset[str], Fabric | None] = field(default_factory=dict)
+
+    def reader(self, frame: Frame, hosts: Sequence[Host]) -> Reader:
+        return Reader(frame, hosts, self.inventory, self.playbook.folder_of, self._ship)
+
+    def fabric(self, hosts: Sequence[Host]) -> Fabric | None:
+        from clusterctl.plan.switches import find_fabric
+
+        key = frozenset(host.name for host in hosts)
+        if key not in self._fabrics:
+            self._fabrics[key] = find_fabric(self.fabric_file, hosts, self.inventory.fleet)
+        return self._fabrics[key]
+
+    def _ship(self, host: Host, path: Path) -> str:
+        files = self.files.setdefault(host.name, {})
+        for target, source in files.items():
+            if source == path:
+                return target
+        target = f"{host.run_dir(self.run_id)}/topology-{len(files)}.xml"
+        files[target] = path
+        return target
 
 
 class CellScope:
     def __init__(
-        self, planner: Planner, step: Node, frame: Frame, hosts: Sequence[Host], warnings: dict[str, None]
+        self,
+        planning: Planning,
+        step: Node,
+        frame: Frame,
+        hosts: Sequence[Host],
+        earlier: Sequence[Cell],
+        warnings: dict[str, None],
     ) -> None:
         self.name = as_text(step["name"].value)
-        self.run_id = planner.run_id
+        self.run_id = planning.run_id
         self.matrix = frame.matrix
         self.hosts = tuple(hosts)
-        self.folder: Path = planner.playbook.folder
-        self.fleet: Fleet | None = planner.inventory.fleet
-        self.earlier: Sequence[Cell] = planner.planned
-        self._planner = planner
+        self.folder = planning.playbook.folder_of(step)
+        self.fleet: Fleet | None = planning.inventory.fleet
+        self.earlier = earlier
+        self._planning = planning
         self._step = step
         self._frame = frame
         self._warnings = warnings
-        self._reader = planner.reader(frame, hosts)
-        self._placement = RankPlacer(self._reader, step, planner.inventory.slots, planner.bindings, self.warn)
+        self._reader = planning.reader(frame, hosts)
+        self._placement = RankPlacer(
+            self._reader, step, planning.inventory.slots, planning.bindings, self.warn
+        )
         self._bound: dict[bool, list[BoundRank]] = {}
         self._env_parts: dict[Node, tuple[Node, ...]] = {}
 
     @property
     def timeout_s(self) -> float | None:
         return self._reader.modifier("timeout", _TIMEOUT)
+
+    @property
+    def stall_s(self) -> float | None:
+        return self._reader.modifier("stall", _TIMEOUT)
+
+    @property
+    def fabric(self) -> Fabric | None:
+        return self._planning.fabric(self.hosts)
+
+    @property
+    def wants_fabric_order(self) -> bool:
+        asked = self._ranks()
+        return asked is not None and asked.order == "fabric"
+
+    def baseline(self, name: str = "default") -> StepRecord | None:
+        store = self._planning.store
+        return store.baseline(self._planning.playbook.name, self.name, self.matrix, name) if store else None
 
     def machine(self, host: Host) -> Machine:
         return self._reader.machine(host)
@@ -71,15 +145,22 @@ class CellScope:
         self._warnings[message] = None
 
     def narrow(self, hosts: Sequence[Host], **namespaces: Mapping[str, Any]) -> CellScope:
-        return CellScope(self._planner, self._step, self._frame.seeing(**namespaces), hosts, self._warnings)
+        return CellScope(
+            self._planning, self._step, self._frame.seeing(**namespaces), hosts, self.earlier, self._warnings
+        )
 
     def nested(self, steps: Node, *, cwd: str | None = None) -> tuple[Cell, ...]:
         frame = replace(
-            self._frame.on(self.hosts), conditions=(), groups=(*self._frame.groups, self.name), within=()
+            self._frame.on(self.hosts),
+            conditions=(),
+            groups=(*self._frame.groups, self.name),
+            within=(),
+            reserved=(),
+            nested=True,
         )
         if cwd is not None:
             frame = frame.entering(Node({}, steps.file, steps.line).having(cwd=cwd))
-        return tuple(cell for step in steps.items for cell in self._planner.expand(step, frame))
+        return tuple(cell for step in steps.items for cell in self._planning.expand(step, frame))
 
     def bound_ranks(self, *, ranked: bool = False) -> Sequence[BoundRank]:
         ranked = ranked or self._ranks() is not None
@@ -108,7 +189,10 @@ class CellScope:
         self._warn_of_site_hcas(bound_ranks)
         self._warn_of_shell_syntax()
         mpirun, mpirun_args = (asked.mpirun, asked.mpirun_args) if asked else (None, ())
-        return Launch(tuple(ranks), launcher, self.timeout_s, mpirun, mpirun_args)
+        given: StopSpec | None = self._reader.modifier("stop", _STOP)
+        stop = Stop(given.signal, given.grace) if given else Stop()
+        lease_s = self._reader.modifier("lease", _LEASE) or LEASE_S
+        return Launch(tuple(ranks), launcher, self.timeout_s, mpirun, mpirun_args, stop, lease_s)
 
     def first_ranks(self, *, ranked: bool = False) -> Sequence[Rank]:
         firsts = [bound for bound in self.bound_ranks(ranked=ranked) if bound.local_rank == 0]

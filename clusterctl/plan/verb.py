@@ -17,6 +17,7 @@ from clusterctl.model.records import BuildRecord, Deployment, Diagnosis, HostOut
 from clusterctl.model.result import Check, Result
 
 if TYPE_CHECKING:
+    from clusterctl.fabric import Fabric
     from clusterctl.fleet.fleet import Fleet
     from clusterctl.playbook.nodes import Node
     from clusterctl.store import Store
@@ -68,6 +69,10 @@ class FigureBound:
     of_median: bool = False  # the limit is a percentage of the median host's figure
     unit: str = ""
 
+    def __str__(self) -> str:
+        limit = f"{self.limit:g}% of the median host" if self.of_median else f"{self.limit:.10g} {self.unit}"
+        return f"{'at least' if self.side == 'min' else 'at most'} {limit}".rstrip()
+
 
 @dataclass(frozen=True, slots=True)
 class Done:
@@ -103,17 +108,30 @@ class Action(Protocol):
         """Do the work. A ClusterctlError raised here fails the step with its message."""
 
 
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Control:
+    """The keys that say when a step or a group runs, and how often."""
+
+    retries: int = 0
+    retry_delay_s: float = 0
+    spares: tuple[str, ...] = ()
+    repeat_for_s: float | None = None
+    keep_going: bool = False
+    drop_failed: bool = False
+    always: bool = False
+    exclusive: bool = False
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class Block:
-    """One cell of a `steps` group. Its members share the object."""
+class Block(Control):
+    """Cells that run as one: those of a group, or those that `each_host` made. They share the object."""
 
     name: str
-    retries: int = 0
-    keep_going: bool = False
+    parallel: int | None = None  # how many hosts at once; None for a group
 
 
 @dataclass(frozen=True, slots=True)
-class Cell:
+class Cell(Control):
     """A step with one choice of its matrix values."""
 
     name: str
@@ -121,11 +139,14 @@ class Cell:
     matrix: Mapping[str, Any]
     groups: tuple[str, ...]
     hosts: tuple[str, ...]
-    action: Action | None  # None: `when` left no host
-    retries: int = 0
-    keep_going: bool = False
+    action: Action | None  # None: it is skipped
     warnings: tuple[str, ...] = ()
-    within: tuple[Block, ...] = ()  # the groups of its own list of steps, outermost first
+    within: tuple[Block, ...] = ()  # the blocks of its own list of steps, outermost first
+    skipped: str = "no host is left by `when` or --hosts"  # why, if it has no action
+    stall_s: float | None = None
+    expect: tuple[FigureBound, ...] = ()
+    notes: Mapping[str, Any] = field(default_factory=dict)  # for `plan` to show, beside the action's own
+    index: int | None = None  # in the plan, for `Planner.again`; None if it is nested or was planned alone
 
 
 class Scope(Protocol):
@@ -145,7 +166,7 @@ class Scope(Protocol):
 
     @property
     def folder(self) -> Path:
-        """The playbook's folder, to which files that the controller reads are relative."""
+        """The folder of the step's file, to which files that the controller reads are relative."""
 
     @property
     def fleet(self) -> Fleet | None:
@@ -157,6 +178,13 @@ class Scope(Protocol):
 
     @property
     def timeout_s(self) -> float | None: ...
+
+    @property
+    def fabric(self) -> Fabric | None:
+        """The switches between the hosts, if they are known."""
+
+    def baseline(self, name: str = "default") -> StepRecord | None:
+        """This cell's saved baseline. None in an offline plan."""
 
     def machine(self, host: Host) -> Machine:
         """The host's topology, with the step's `topology` file taken into account."""

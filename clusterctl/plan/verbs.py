@@ -8,8 +8,8 @@ from pydantic.json_schema import models_json_schema
 from clusterctl.model.plugins import PluginTable
 from clusterctl.plan.verb import Verb
 from clusterctl.playbook.fields import STEP_LIST, Steps
-from clusterctl.playbook.loading import GROUP
-from clusterctl.playbook.modifiers import PlaybookKeys, StepKeys
+from clusterctl.playbook.loading import GROUP, INCLUDE
+from clusterctl.playbook.modifiers import Include, PlaybookKeys, StepKeys
 
 VERBS = PluginTable[Verb](
     "clusterctl.verbs",
@@ -31,6 +31,7 @@ def typed_schema() -> dict[str, Any]:
         name: (verb.spec, Field(None, description=verb.summary)) for name, verb in VERBS.items()
     }
     keys[GROUP] = Steps, Field(None, description="A group of steps, which inherit its modifiers.")
+    keys[INCLUDE] = Include, Field(None, description="The steps of another file, as a group.")
     step = create_model("Step", __base__=StepKeys, __doc__=StepKeys.__doc__, **keys)
     definitions = models_json_schema([(PlaybookKeys, "validation"), (step, "validation")])[1]["$defs"]
     definitions["Step"]["oneOf"] = [{"required": [name]} for name in keys]

@@ -1,7 +1,6 @@
 """Host selections as people write them: names, ranges, labels and hostfiles."""
 
 import csv
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,16 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clusterctl.model.errors import InputError
+from clusterctl.model.hosts import check_host_count, expand_hosts
 from clusterctl.model.text import read_text, resolve
 
-MAX_HOSTS = 65_536
 MAX_HOSTFILE_BYTES = 8 << 20
 
 _TERM = re.compile(r"(?:\[[^\][]*\]|[^\s,])+")
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 _HOSTFILE_LINE = re.compile(r"(?:[\w.-]+@)?(?P<hosts>[^\s:=]+)(?::(?P<slots>[0-9]{1,9}))?(?P<rest>(?:\s.*)?)")
 _OPTION = re.compile(r"\s+(?:([\w-]+)\s*=\s*(\S+)|([0-9]{1,9})(?!\S))")
-_RANGE_HINT = "write names and ranges like gpu[01-16],gpu20"
 _SECTION = re.compile(r"\[\s*[A-Za-z_][\w.-]*(?::(\w+))?\s*\]")
 _HOST_COLUMNS = (
     "hostname",
@@ -77,8 +74,8 @@ def parse_hosts(selector: str | Sequence[str], folder: Path = Path()) -> HostSel
                     f"it is not clear whether '{term[:80]}' is to be used or left out",
                     hint="put ! before each host to leave out, as in all!gpu01!gpu07",
                 )
-            names |= dict.fromkeys(_expand(term))
-        _check_count(len(names) + sum(len(each.names) for each in without.values()))
+            names |= dict.fromkeys(expand_hosts(term))
+        check_host_count(len(names) + sum(len(each.names) for each in without.values()))
     return HostSelector(() if "all" in terms else tuple(names), labels, slots, without)
 
 
@@ -99,35 +96,6 @@ def _is_file(folder: Path, name: str) -> bool:
     return os.path.isfile(resolve(folder, name))  # noqa: PTH113 (Path's raises for a name that is too long)
 
 
-def _check_count(count: int) -> None:
-    if count > MAX_HOSTS:
-        raise InputError(f"the selection passes the limit of {MAX_HOSTS} hosts")
-
-
-def _expand(term: str) -> list[str]:
-    if _NAME.fullmatch(term):
-        return [term]
-    if not re.fullmatch(r"[A-Za-z0-9_.,/\[\] -]+", term):
-        raise InputError(f"'{term[:80]}' is not a host name or range", hint=_RANGE_HINT)
-    # NodeSet builds the whole set before it can be asked its size.
-    _check_count(math.prod(map(_range_size, re.findall(r"\[([^\]]*)\]", term))))
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
-    from ClusterShell.RangeSet import RangeSetException
-
-    try:
-        names = list(NodeSet(term.replace(" ", ""), resolver=RESOLVER_NOGROUP))
-    except (NodeSetException, RangeSetException, ValueError, AssertionError) as error:  # it asserts sizes
-        raise InputError(f"'{term[:80]}' is not a host range ({error})", hint=_RANGE_HINT) from None
-    if not names or not all(map(_NAME.fullmatch, names)):
-        raise InputError(f"'{term[:80]}' names no valid host", hint=_RANGE_HINT)
-    return names
-
-
-def _range_size(ranges: str) -> int:
-    pairs = re.findall(r"([0-9]+)(?:-([0-9]+))?", ranges.replace(" ", ""))
-    return sum(abs(int((last or first)[:18]) - int(first[:18])) + 1 for first, last in pairs)
-
-
 def _read_hostfile(path: Path) -> dict[str, int]:
     """Each host with its slots, from an MPI hostfile, a table with a header, or an Ansible INI inventory."""
     text = read_text(path, "hostfile", MAX_HOSTFILE_BYTES).replace("\u00a0", " ")
@@ -144,7 +112,7 @@ def _read_hostfile(path: Path) -> dict[str, int]:
                 raise InputError(f"the line passes the limit of {_MAX_LINE_CHARS} characters")
             names, given = _hostfile_line(hosts, count)
             slots.update({name: given + (0 if ansible else slots.get(name, 0)) for name in names})
-            _check_count(len(slots))
+            check_host_count(len(slots))
         except InputError as error:
             raise InputError(error.message, where=f"{path}:{number}", hint=error.hint) from None
     if not slots:
@@ -204,7 +172,7 @@ def _hostfile_line(line: str, count: str) -> tuple[list[str], int]:
             count = bare or value
     if not re.fullmatch("[0-9]{1,9}", count):
         raise InputError(f"'{count[:80]}' is not a number of slots", hint="write it as in 'gpu01 slots=8'")
-    chosen = [name for term in terms for name in _expand(term.partition("!")[0])]
+    chosen = [name for term in terms for name in expand_hosts(term.partition("!")[0])]
     if "!" in match["hosts"]:
         others = parse_hosts(match["hosts"]).without.values()
         if not (out := {name for each in others for name in each.names}) <= set(chosen):

@@ -1,6 +1,8 @@
 """The keys of a playbook, and those that every step may have beside its verb."""
 
 import re
+import signal
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,11 +16,12 @@ from pydantic import (
 )
 
 from clusterctl.model.binding import MemoryPolicy
-from clusterctl.model.launch import UNLIMITED, Launcher
-from clusterctl.model.units import parse_size
+from clusterctl.model.launch import LEASE_S, MIN_LEASE_S, UNLIMITED, Launcher
+from clusterctl.model.units import parse_number, parse_size
 from clusterctl.playbook.fields import CpuList, Duration, Spec, Steps, Text, Texts, Whole, Words, parsed
 
 MAX_RANKS_PER_HOST = 4096
+ALL = 1 << 30  # `parallel: all`
 
 
 def _env_name(name: str) -> str:
@@ -45,6 +48,38 @@ def _per_host(text: str) -> int | str:
             f"'{text}' is not a rank count; write auto, slots, or 1 up to the limit of {MAX_RANKS_PER_HOST}"
         )
     return int(text)
+
+
+def _parallel(text: str) -> int:
+    if text != "all" and not re.fullmatch("[1-9][0-9]{0,8}", text):
+        raise ValueError(f"'{text}' is not a number of hosts; write all, or a number from 1")
+    return ALL if text == "all" else int(text)
+
+
+def _lease(seconds: float) -> float:
+    if seconds < MIN_LEASE_S:
+        raise ValueError(f"it must be at least {MIN_LEASE_S:g}s; a shorter one would end healthy jobs")
+    return seconds
+
+
+def _signal(text: str) -> str:
+    name = text.upper().removeprefix("SIG")
+    if f"SIG{name}" not in signal.Signals.__members__ or name in ("STOP", "CONT"):
+        raise ValueError(f"'{text}' is not a signal that stops a job; write a name such as TERM, INT or USR1")
+    return name
+
+
+@dataclass(frozen=True, slots=True)
+class OfMedian:
+    percent: float
+
+
+def _figure_limit(text: str) -> float | OfMedian:
+    if share := re.fullmatch(r"([0-9.]{1,12})\s*%\s+of\s+(?:the\s+)?median(?:\s+host)?", text.strip()):
+        text = share[1]
+    if (number := parse_number(text)) is None:
+        raise ValueError(f"'{text}' is not a limit; write a plain number, or '90% of the median host'")
+    return OfMedian(number) if share else number
 
 
 def _ranks_mapping(value: Any) -> Any:
@@ -98,6 +133,9 @@ class Ranks(Spec):
     )
     mpirun: Text | None = Field(None, description="Default: the mpirun that matches the program's libmpi.")
     mpirun_args: Words = Field((), description="More flags for mpirun.")
+    order: Literal["hosts", "fabric"] = Field(
+        "hosts", description="`fabric` numbers the ranks so that a ring leaves each leaf switch once."
+    )
 
 
 class AutoBind(Spec):
@@ -149,7 +187,61 @@ Bind = Annotated[
 ]
 RanksSpec = Annotated[Ranks, BeforeValidator(_ranks_mapping)]
 Matrix = dict[str, Annotated[list[Any], Field(min_length=1)]]
-Retries = Annotated[Whole, Field(ge=0, le=100)]
+Count = Annotated[Whole, Field(ge=0, le=100)]
+Lease = Annotated[Duration, AfterValidator(_lease)]
+Parallel = Annotated[
+    int, parsed(_parallel), WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"enum": ["all"]}]})
+]
+FigureLimit = Annotated[
+    float | OfMedian,
+    parsed(_figure_limit),
+    WithJsonSchema({"type": ["string", "number"], "title": "number or percentage"}),
+]
+
+
+class StopSpec(Spec):
+    """How ranks are stopped: by a cancel, a timeout, a stall or another rank's failure."""
+
+    signal: Annotated[Text, AfterValidator(_signal)] = Field("TERM", description="The signal's name.")
+    grace: Duration = Field(3, description="How long ranks have after it, until they are killed.")
+
+
+class RetrySpec(Spec):
+    """Restarts after a failure."""
+
+    count: Count = Field(description="How many more times to try.")
+    delay: Duration = Field(10, description="How long to wait before each try.")
+    spares: Texts | None = Field(
+        None, description="Hosts that may replace one that is lost, hangs or keeps failing."
+    )
+
+
+class FigureLimits(Spec):
+    """Limits on one figure of each host: a number, or `90% of the median host`."""
+
+    min: FigureLimit | None = Field(None, description="The least that passes.")
+    max: FigureLimit | None = Field(None, description="The most that passes.")
+
+    @model_validator(mode="after")
+    def _can_pass_and_fail(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("this limits nothing; give it `min` or `max`")
+        if isinstance(self.min, float) and isinstance(self.max, float) and self.min > self.max:
+            raise ValueError("`min` is above `max`")
+        return self
+
+
+class IncludeSpec(Spec):
+    """Another file's steps, as a group."""
+
+    file: Text = Field(description="A playbook or a list of steps, relative to this file. It is no template.")
+    vars: dict[str, Any] = Field({}, description="Values for its templates, which beat all others.")
+
+
+_BY_MAPPING = Discriminator(lambda value: "<mapping>" if isinstance(value, dict) else "<scalar>")
+Retries = Annotated[Annotated[Count, Tag("<scalar>")] | Annotated[RetrySpec, Tag("<mapping>")], _BY_MAPPING]
+Include = Annotated[Annotated[Text, Tag("<scalar>")] | Annotated[IncludeSpec, Tag("<mapping>")], _BY_MAPPING]
+Expectations = dict[str, FigureLimits]
 
 
 class Modifiers(Spec):
@@ -171,6 +263,13 @@ class Modifiers(Spec):
         None, description="Resource limits, merged over inherited ones. Sizes are bytes."
     )
     timeout: Timeout | None = Field(None, description="How long each launch may take.")
+    stall: Timeout | None = Field(
+        None, description="Explain and fail a job that makes no progress for this long."
+    )
+    stop: StopSpec | None = Field(None, description="The signal that stops ranks, and their time to save.")
+    lease: Lease | None = Field(
+        None, description=f"How long ranks outlive a silent controller. Default: {LEASE_S:g}s."
+    )
     ranks: RanksSpec | None = Field(None, description="Without it a step runs once on each host, unbound.")
     bind: Bind | None = Field(
         None, description="`auto` (the default with `ranks`), `none`, adjustments, or rules."
@@ -185,9 +284,21 @@ class StepKeys(Modifiers):
     matrix: Matrix | None = Field(
         None, description="Lists of values: the step runs once for each combination."
     )
-    each_host: bool = Field(False, description="Run on one host at a time, each as a job of its own.")
+    each_host: bool = Field(False, description="Run on each host as a job of its own.")
+    parallel: Parallel = Field(1, description="With `each_host`, how many hosts at once: a number or `all`.")
+    repeat_for: Timeout | None = Field(
+        None, description="Run it again and again for this long, and count failures."
+    )
+    expect: Expectations | None = Field(
+        None, description="Limits on numbers written to $CLUSTERCTL_OUTPUT, by key."
+    )
+    exclusive: bool = Field(False, description="Hold the hosts' locks, as a benchmark does.")
     retries: Retries = Field(0, description="How many more times to try after a failure.")
     keep_going: bool = Field(False, description="After a failure, go on with the rest. The run still fails.")
+    drop_failed: bool = Field(
+        False, description="Go on without the hosts that fail here. The run still fails."
+    )
+    always: bool = Field(False, description="Run even after a failure, Ctrl-C or a cancel.")
 
 
 class PlaybookKeys(Modifiers):
@@ -199,4 +310,5 @@ class PlaybookKeys(Modifiers):
     vars: dict[str, Any] | None = Field(
         None, description="Data for templates. --set overrides one; null means required."
     )
+    fabric: Text | None = Field(None, description="A file that describes the switches and cables.")
     steps: Steps = Field(description="What to do, in order.")
