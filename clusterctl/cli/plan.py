@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,14 @@ import click
 from clusterctl.cli import options
 from clusterctl.cli.output import Terminal, json_option, print_json
 from clusterctl.cli.show import print_heading, print_ranks
-from clusterctl.export.documents import fields
 from clusterctl.model.hosts import fold
 from clusterctl.model.launch import UNLIMITED
-from clusterctl.model.records import RankRecord, StepRecord
-from clusterctl.model.secrets import Secrets
-from clusterctl.model.units import format_cpulist, plural
+from clusterctl.model.records import RankRecord
+from clusterctl.model.units import format_cpulist, format_duration, plural
 from clusterctl.plan.verb import Cell
-from clusterctl.run.records import rank_records, step_record
+from clusterctl.run.records import BY_LAUNCHER, ShownPlan
 
 MAX_VARIANTS = 8  # of one setting across ranks; --json has them all
-_BY_LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 @click.command()
@@ -64,8 +60,7 @@ def plan_command(
 
     from clusterctl.cli.live import Status
     from clusterctl.run.apply import plan, plan_offline
-    from clusterctl.run.run import Options, known_secrets, load
-    from clusterctl.run.runner import learn_secrets
+    from clusterctl.run.run import Options, load
 
     loaded = load(playbook, settings)
     if offline:
@@ -73,82 +68,43 @@ def plan_command(
     else:
         with Status(Terminal(stderr=True)) as status:
             planned = plan(loaded, Options(**connection), status)
-    secrets = known_secrets(loaded)
-    every = list(_with_nested(planned.cells))
-    learn_secrets(secrets, every)
+    shown = ShownPlan(loaded, planned)
     if as_json:
-        warnings = dict.fromkeys((*planned.warnings, *(each for cell in every for each in cell.warnings)))
-        steps = [_cell_json(cell, secrets) for cell in planned.cells]
-        print_json({"name": loaded.name, "steps": steps, "warnings": secrets.scrub(list(warnings))})
+        print_json(shown.as_json())
         return
     terminal = Terminal()
     for warning in planned.warnings:
         terminal.warn(warning)
-    for cell in every:
-        _print_cell(terminal, cell, secrets)
+    for cell in shown.cells:
+        _print_cell(terminal, cell, shown)
     hosts = {host for cell in planned.cells for host in cell.hosts}
     terminal.line()
     terminal.line(f"plan: {plural(len(planned.cells), 'step')} on {plural(len(hosts), 'host')}", style="bold")
 
 
-def _described(cell: Cell) -> Mapping[str, Any]:
-    return cell.action.describe() if cell.action else {}
-
-
-def _cells_in(value: Any) -> Iterator[Cell]:
-    if isinstance(value, Cell):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _cells_in(each)
-
-
-def _with_nested(cells: Sequence[Cell]) -> Iterator[Cell]:
-    for cell in cells:
-        yield cell
-        yield from _with_nested(list(_cells_in(_described(cell))))
-
-
-def _converted(value: Any, convert: Callable[[Cell], Any]) -> Any:
-    if isinstance(value, Cell):
-        return convert(value)
-    if isinstance(value, Mapping):
-        return {key: _converted(each, convert) for key, each in value.items()}
-    return [_converted(each, convert) for each in value] if isinstance(value, list | tuple) else value
-
-
-def _record(cell: Cell, secrets: Secrets) -> StepRecord:
-    ranks = rank_records(cell.action.ranks) if cell.action else ()
-    return secrets.scrub(replace(step_record(cell, "skipped"), ranks=ranks))
-
-
-def _cell_json(cell: Cell, secrets: Secrets) -> dict[str, Any]:
-    record = fields(_record(cell, secrets))
-    return {
-        **{key: record[key] for key in ("name", "verb", "matrix", "groups", "hosts", "warnings", "ranks")},
-        "skipped": cell.action is None,
-        "retries": cell.retries,
-        "keep_going": cell.keep_going,
-        "details": secrets.scrub(_converted(_described(cell), lambda inner: _cell_json(inner, secrets))),
-    }
-
-
-def _print_cell(terminal: Terminal, cell: Cell, secrets: Secrets) -> None:
-    record = _record(cell, secrets)
+def _print_cell(terminal: Terminal, cell: Cell, shown: ShownPlan) -> None:
+    record, details = shown.record(cell), shown.details(cell)
     print_heading(terminal, record)
     for warning in record.warnings:
         terminal.warn(warning)
     if cell.action is None:
-        terminal.line("  skipped: no host is left by `when` or --hosts", style="dim")
-    details = secrets.scrub(_converted(_described(cell), lambda inner: inner.name))
-    for key, value in (details | {"retries": cell.retries, "keep going": cell.keep_going}).items():
-        if value:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            terminal.line((f"  {key}: ", "dim"), text)
-    by_launcher = _BY_LAUNCHER if details.get("launcher") == "env" else ()
-    _print_settings(terminal, record.ranks, by_launcher)
+        terminal.line(f"  skipped: {cell.skipped}", style="dim")
+    for key, value in (details | {"spares": fold(cell.spares)}).items():
+        if value and key != "crossings" and (key, value) != ("parallel", 1):
+            terminal.line(*_detail(key, value))
+    _print_settings(terminal, record.ranks, BY_LAUNCHER if details.get("launcher") == "env" else ())
     if any(rank.numa is not None or rank.gpu or rank.cpus for rank in record.ranks):
         print_ranks(terminal, record.ranks)
+
+
+def _detail(key: str, value: Any) -> tuple[tuple[str, str], str]:
+    if key.endswith("_s") and isinstance(value, int | float):
+        key, value = key.removesuffix("_s"), format_duration(value)
+    elif isinstance(value, list) and all(isinstance(each, str) for each in value):
+        value = "; ".join(value)
+    return (f"  {key.replace('_', ' ')}: ", "dim"), value if isinstance(value, str) else json.dumps(
+        value, ensure_ascii=False
+    )
 
 
 def _settings(rank: RankRecord) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Keeping secret-looking values out of everything that is stored or shown."""
 
 import dataclasses
+import hashlib
 import re
 from collections.abc import Mapping
 from functools import lru_cache
@@ -28,7 +29,10 @@ _TELLTALES = (b"TOKEN", b"SECRET", b"PASS", b"KEY", b"AUTH", b"CRED", b"_PWD", b
 # These fields hold our own words and the names that records are found by.
 _KEPT_FIELDS = frozenset(
     {"id", "kind", "status", "verb", "verdict", "state", "host", "hosts", "topologies", "tool"}
+    | {"error_kind", "dropped", "spare", "figures", "minimum"}
 )
+_IDENTITY_FIELDS = ("name", "groups", "matrix")  # two records that differ in these must stay apart
+_PLAIN_AXES = ("pass", "key")  # as a matrix key, far more often an ordinary word
 
 
 @lru_cache(maxsize=4096)
@@ -54,6 +58,9 @@ class Secrets:
                     self.learn({name: each})
             elif isinstance(value, dict):
                 self.learn({name: list(value.values())} if looks_secret(name) else value)
+
+    def learn_matrix(self, matrix: Mapping[str, Any]) -> None:
+        self.learn({key: value for key, value in matrix.items() if key.lower() not in _PLAIN_AXES})
 
     def add(self, value: str) -> None:
         # Line by line too: output is scrubbed in pieces, and YAML indents a block.
@@ -108,12 +115,26 @@ class Secrets:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             names = (each.name for each in dataclasses.fields(value) if each.name not in _KEPT_FIELDS)
             changes = {name: self._scrub(getattr(value, name)) for name in names}
-            if changes.get("matrix"):
-                changes["matrix"] |= _short(getattr(value, "matrix", {}))
+            for name in _IDENTITY_FIELDS:
+                if name in changes and changes[name] != getattr(value, name):
+                    changes[name] = self.identity(getattr(value, name))
             return dataclasses.replace(value, **changes)
         return value
 
+    def identity(self, value: Any, key: str = "") -> Any:
+        """A name or a matrix, scrubbed so that different ones stay different, and the same in every run."""
+        if isinstance(value, Mapping) and not key:
+            return {name: self.identity(each, name) for name, each in value.items()}
+        if isinstance(value, tuple) and not key:
+            return tuple(map(self.identity, value))
+        if (key and len(str(value)) < MIN_SOUGHT_LENGTH) or HIDDEN in str(value):
+            return value
+        secret = looks_secret(key) and key.lower() not in _PLAIN_AXES
+        scrubbed = HIDDEN if secret else self._scrub(value)
+        return value if scrubbed == value else f"{scrubbed}#{_digest(str(value))}"
 
-def _short(matrix: Mapping[str, Any]) -> dict[str, Any]:
-    """A matrix's values tell cells apart, so those of `pass: [1, 2]` are not hidden for their name."""
-    return {key: each for key, each in matrix.items() if len(str(each)) < MIN_SOUGHT_LENGTH}
+
+@lru_cache(maxsize=4096)
+def _digest(text: str) -> str:
+    """Short and slow, so that it is of little use for guessing the secret."""
+    return hashlib.pbkdf2_hmac("sha256", text.encode(errors="replace"), b"clusterctl", 20_000, 4).hex()

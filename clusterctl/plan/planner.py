@@ -205,7 +205,9 @@ class Planner:
     def _frames(self, placed: Placed, matrix: Mapping[str, Any]) -> list[Frame]:
         step, frame = placed.step, self._inside(placed, matrix)
         # Spares that are all among the step's own hosts, as with `hosts: all`, wait until they are needed.
-        if (spares := {*self._spares(placed, frame)}) and spares < {host.name for host in self._hosts(frame)}:
+        spares = {*self._spares(placed, frame)}
+        names = {host.name for host in self._hosts(frame)} if spares else set()
+        if spares - self.inventory.left_out.keys() < names:
             frame = replace(frame, reserved={*frame.reserved, *spares})
         if not own(step, "each_host", bool, frame, False) or not (hosts := self._hosts(frame)):
             return [frame]
@@ -227,6 +229,7 @@ class Planner:
             (),
             None,
             within=frame.within,
+            where=step.where,
             **control_keys(step, frame),
         )
         if not hosts:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clusterctl.model.launch import Launch, Rank
+from clusterctl.model.launch import LEASE_S, Launch, Rank, Stop
+from clusterctl.model.units import format_duration
 from clusterctl.plan.failure import explain
 from clusterctl.plan.verb import Command, Done, Runner, Scope, Verb
 from clusterctl.playbook.fields import Argv, Text
@@ -24,7 +25,14 @@ class RunAction:
         return self.launch.ranks
 
     def describe(self) -> Mapping[str, Any]:
-        return {"launcher": self.launch.launcher, "timeout_s": self.launch.timeout_s}
+        launch, stop = self.launch, self.launch.stop
+        unusual = (
+            {"stop": f"SIG{stop.signal}, then SIGKILL after {format_duration(stop.grace_s)}"}
+            if stop != Stop()
+            else {}
+        )
+        lease = {"lease_s": launch.lease_s} if launch.lease_s != LEASE_S else {}
+        return {"launcher": launch.launcher, "timeout_s": launch.timeout_s, **unusual, **lease}
 
     def execute(self, runner: Runner) -> Done:
         error = explain(self.launch, runner.launch(self.launch))

@@ -10,10 +10,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from clusterctl.model.binding import Binding
+from clusterctl.model.explanation import Explanation
 from clusterctl.model.health import HostHealth, HostInventory, HostSignoff
 from clusterctl.model.hosts import Host
 from clusterctl.model.launch import EnvValue, Launch, Launcher, Outcome, Output, Rank
-from clusterctl.model.records import BuildRecord, Deployment, Diagnosis, HostOutcome, StepRecord, StepStatus
+from clusterctl.model.records import (
+    BuildRecord,
+    Deployment,
+    Diagnosis,
+    ErrorKind,
+    HostOutcome,
+    StepRecord,
+    StepStatus,
+)
 from clusterctl.model.result import Check, Result
 
 if TYPE_CHECKING:
@@ -85,6 +94,8 @@ class Done:
     ceiling: float | None = None
     builds: tuple[BuildRecord, ...] = ()
     deployments: tuple[Deployment, ...] = ()
+    error_kind: ErrorKind | None = None
+    explanation: Explanation | None = None
     outcomes: tuple[HostOutcome, ...] = ()  # default: from `status` and the last launch
     diagnosis: Diagnosis | None = None
     health: tuple[HostHealth, ...] = ()
@@ -146,6 +157,7 @@ class Cell(Control):
     stall_s: float | None = None
     expect: tuple[FigureBound, ...] = ()
     notes: Mapping[str, Any] = field(default_factory=dict)  # for `plan` to show, beside the action's own
+    where: str = ""  # the step's file and line
     index: int | None = None  # in the plan, for `Planner.again`; None if it is nested or was planned alone
 
 

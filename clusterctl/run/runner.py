@@ -1,166 +1,91 @@
-"""Executing planned cells, and recording each as it goes."""
+"""One cell while it runs: its attempts, its launches, and its record."""
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
 
-from clusterctl.fleet.fleet import Fleet
+from clusterctl.fleet.locks import HostsBusy
 from clusterctl.model.errors import ClusterctlError
 from clusterctl.model.launch import Launch, Outcome, Output
 from clusterctl.model.records import StepRecord
 from clusterctl.model.result import Result
-from clusterctl.model.secrets import Secrets
-from clusterctl.plan.verb import Cell, Done
-from clusterctl.run.listener import Listener
-from clusterctl.run.records import rank_records, started_ranks, step_record
-from clusterctl.store import Store, StoreError
+from clusterctl.model.units import format_duration
+from clusterctl.plan.verb import Cell, Done, FigureBound
+from clusterctl.run.execution import Attempt, Execution, Retrying
+from clusterctl.run.figures import Repeats, output_variables
+from clusterctl.run.outcomes import Launched, judged, with_hosts
+from clusterctl.run.records import learn_secrets, rank_records, started_ranks, step_record, thinned
+from clusterctl.store import StoreError
 
 CellOutput = Callable[[Cell, Output], None]
 
 PARTIAL_SAVE_INTERVAL_S = 1.0
-
-
-@dataclass
-class Execution:
-    """All that the cells of one run share."""
-
-    fleet: Fleet
-    store: Store
-    run_id: str
-    playbook_name: str
-    listener: Listener
-    secrets: Secrets
-    cancel: threading.Event
-    force: bool = False
-    wait_s: float = 0
-    must_finish: str | None = None  # what a further Ctrl-C must wait for
-    steps: list[StepRecord] = field(default_factory=list)
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def run(
-        self, cells: Sequence[Cell], parent: int | None = None, on_output: CellOutput | None = None
-    ) -> tuple[StepRecord, ...]:
-        """Run cells in order, minding `retries` and `keep_going`. Those never reached are recorded as
-        skipped, unless they are nested in another step."""
-        return tuple(_Sequence(self, parent, on_output).run(cells, 0, False)[0])
-
-    def add(self, step: StepRecord) -> int:
-        with self._lock:
-            self.steps.append(step)
-            return len(self.steps) - 1
-
-    def save(self, index: int, step: StepRecord) -> StepRecord:
-        self.steps[index] = scrubbed = self.secrets.scrub(step)
-        self.store.save_step(self.run_id, index, scrubbed)
-        return scrubbed
+MAX_FAILURES_IN_A_ROW = 10  # of every host, after which `repeat_for` has nothing more to learn
+_RECORDED = {each.name for each in fields(Done)} & {each.name for each in fields(StepRecord)}
 
 
 @dataclass(frozen=True, slots=True)
-class _Sequence:
-    execution: Execution
-    parent: int | None
-    on_output: CellOutput | None
+class Surroundings:
+    """What a cell has from the groups and the step around it."""
 
-    def run(self, cells: Sequence[Cell], depth: int, stopped: bool) -> tuple[list[StepRecord], bool]:
-        """The records that count, and whether a failure stops what follows."""
-        records: list[StepRecord] = []
-        for group, run in itertools.groupby(cells, lambda cell: cell.within[depth : depth + 1]):
-            if group:
-                done, failed = self._group(list(run), depth, stopped)
-                records += done
-                stopped = stopped or (failed and not group[0].keep_going)
-                continue
-            for cell in run:
-                if stopped or self.execution.cancel.is_set():
-                    records += self._skip(cell, "an earlier step failed" if stopped else "interrupted")
-                elif cell.action is None:
-                    records.append(self._record_skipped(cell, "no host is left by `when` or --hosts"))
-                else:
-                    records.append(CellRunner(self.execution, cell, self.parent, self.on_output).execute())
-                    stopped = records[-1].status == "failed" and not cell.keep_going
-        return records, stopped
-
-    def _group(self, cells: Sequence[Cell], depth: int, stopped: bool) -> tuple[list[StepRecord], bool]:
-        group = cells[0].within[depth]
-        records, failed = self.run(cells, depth + 1, stopped)
-        for attempt in range(2, group.retries + 2):
-            if stopped or self.execution.cancel.is_set() or all(each.status != "failed" for each in records):
-                break
-            self.execution.listener.warn(
-                f"group '{group.name}' failed; attempt {attempt} of {group.retries + 1}"
-            )
-            records, failed = self.run(cells, depth + 1, stopped)
-        return records, failed
-
-    def _skip(self, cell: Cell, reason: str) -> list[StepRecord]:
-        if self.parent is None:
-            return [self._record_skipped(cell, reason)]
-        # A gate that was cut short must not pass for want of a failure.
-        return [step_record(cell, "failed", error=reason)] if reason == "interrupted" else []
-
-    def _record_skipped(self, cell: Cell, reason: str) -> StepRecord:
-        record = step_record(cell, "skipped", error=reason, parent=self.parent)
-        index = self.execution.add(record)
-        record = self.execution.save(index, record)
-        self.execution.listener.step_ended(index, record)
-        return record
+    cancel: threading.Event
+    run: Callable[[Execution, Sequence[Cell], Surroundings], tuple[StepRecord, ...]]  # for nested cells
+    parent: int | None = None
+    on_output: CellOutput | None = None
+    always: bool = False
+    attempt: Attempt = Attempt()  # noqa: RUF009
+    locks: ExitStack | None = None  # of an exclusive group
 
 
 class CellRunner:
-    """One cell while it runs: the `Runner` that its action is given."""
+    """The `Runner` that a cell's action is given."""
 
-    def __init__(
-        self, execution: Execution, cell: Cell, parent: int | None, on_output: CellOutput | None
-    ) -> None:
+    def __init__(self, execution: Execution, cell: Cell, around: Surroundings) -> None:
         self.fleet = execution.fleet
         self.store = execution.store
         self.run_id = execution.run_id
         self.playbook_name = execution.playbook_name
         self.force = execution.force
-        self.cancel = execution.cancel
         self.records = execution.steps
+        self.cancel = around.cancel
+        self.say = execution.say
+        self.unjudged: tuple[FigureBound, ...] = ()  # left until every host of `each_host` has run
         self._execution = execution
         self._listener = execution.listener
         self._secrets = execution.secrets
         self._cell = cell
-        self._on_output = on_output
+        self._around = around
+        self._attempt = around.attempt
+        self._launched: Launched | None = None
         self._lock = threading.RLock()
-        ranks = started_ranks(cell.action.ranks if cell.action else ())
+        ranks = thinned(started_ranks(cell.action.ranks if cell.action else ()))
         self._record = replace(
-            step_record(cell, "running", parent=parent), started_at=time.time(), ranks=ranks
+            step_record(cell, "running", parent=around.parent), started_at=time.time(), ranks=ranks
         )
-        self._index = execution.add(self._record)
-        self._log = execution.store.open_log(execution.run_id, self._index)
+        self.index = execution.add(self._record)
+        self._log = execution.store.open_log(execution.run_id, self.index)
         self._log_failed = False
         self._saved_at = 0.0
 
     def execute(self) -> StepRecord:
-        action, started = self._cell.action, time.monotonic()
-        assert action is not None
-        self._listener.step_started(self._index, self._execution.save(self._index, self._record))
-        done = Done("failed", "interrupted")
+        started = time.monotonic()
+        self._listener.step_started(self.index, self._execution.save(self.index, self._record))
         try:
-            for attempt in range(1, self._cell.retries + 2):
-                self._update(attempts=attempt, result=None)
-                try:
-                    done = action.execute(self)
-                except StoreError:
-                    raise
-                except ClusterctlError as error:
-                    done = Done("failed", str(error))
-                if done.status != "failed" or attempt > self._cell.retries or self._execution.cancel.is_set():
-                    break
-                self.warn(f"attempt {attempt} of {self._cell.retries + 1} failed: {done.error}")
-        except Exception as error:
-            done = Done("failed", str(error) or type(error).__name__)
+            with ExitStack() as locks:
+                self._attempts(self._around.locks or (locks if self._cell.exclusive else None))
+            self._update(dropped=self._execution.dropping(self._cell, self._record, self.warn).dropped)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._note(Done("failed", str(error) or type(error).__name__))
+            else:
+                self._note(Done("failed", "interrupted", error_kind="interrupted"))
             raise
         finally:
-            self._finish(done, time.monotonic() - started)
+            self._finish(time.monotonic() - started)
         return self._record
 
     def launch(
@@ -170,26 +95,29 @@ class CellRunner:
             scrubbed = replace(output, data=self._secrets.data(output.data))
             self._write_log(scrubbed)
             if echo:
-                self._listener.output(self._index, scrubbed)
+                self._listener.output(self.index, scrubbed)
             if on_output:
                 on_output(output)
-            if self._on_output:
-                self._on_output(self._cell, output)
+            if self._around.on_output:
+                self._around.on_output(self._cell, output)
 
-        self._listener.launching(self._index, launch)
-        outcome = self.fleet.launch(launch, receive, self._execution.cancel)
-        self._update(ranks=rank_records(launch.ranks, outcome))
+        self._listener.launching(self.index, launch)
+        outcome, explanation = self.fleet.launch(self._with_variables(launch), receive, self.cancel), None
+        self._launched = Launched(launch, outcome, explanation)
+        self._update(ranks=thinned(rank_records(launch.ranks, outcome)))
         for warning in outcome.warnings:
             self.warn(warning)
         return outcome
 
     def run(self, cells: Sequence[Cell], on_output: CellOutput | None = None) -> tuple[StepRecord, ...]:
         learn_secrets(self._secrets, cells)
-        return self._execution.run(cells, self._index, on_output)
+        inside = Surroundings(self.cancel, self._around.run, self.index, on_output, attempt=self._attempt)
+        return inside.run(self._execution, cells, inside)
 
     def exclusive(self, hosts: Sequence[str]) -> AbstractContextManager[None]:
-        execution = self._execution
-        return self.fleet.exclusive(hosts, wait_s=execution.wait_s, cancel=execution.cancel, on_wait=self.say)
+        return self.fleet.exclusive(
+            hosts, wait_s=self._execution.wait_s, cancel=self.cancel, on_wait=self.say
+        )
 
     @contextmanager
     def must_finish(self, text: str) -> Iterator[None]:
@@ -200,26 +128,118 @@ class CellRunner:
             self._execution.must_finish = None
 
     def sleep(self, seconds: float) -> bool:
-        return not self._execution.cancel.wait(seconds)
+        return not self.cancel.wait(seconds)
 
     def progress(self, text: str) -> None:
         self._listener.progress(self._secrets.text(f"{self._cell.name}: {text}"))
 
     def partial(self, result: Result) -> None:
         self._update(result=result)
-        self._listener.partial(self._index, result)
+        self._listener.partial(self.index, result)
         if time.monotonic() - self._saved_at >= PARTIAL_SAVE_INTERVAL_S:
             self._saved_at = time.monotonic()
-            self._execution.save(self._index, self._record)
-
-    def say(self, text: str) -> None:
-        self._listener.say(self._secrets.text(text))
+            self._execution.save(self.index, self._record)
 
     def warn(self, text: str) -> None:
         with self._lock:
             if text not in self._record.warnings:
                 self._record = replace(self._record, warnings=(*self._record.warnings, text))
-                self._listener.warn(self._secrets.text(text))
+                self._execution.warn(text)
+
+    def _attempts(self, locks: ExitStack | None) -> None:
+        retrying = Retrying(self._execution, self._cell, self._cell, self.cancel, self.warn)
+        while True:
+            self._attempt = retrying.attempt(self._around.attempt)
+            self._update(
+                attempts=retrying.number,
+                result=None,
+                hosts=self._cell.hosts,
+                replacements=self._attempt.replacements,
+            )
+            if retrying.number > 1:
+                self._execution.save(self.index, self._record)
+            done = self._compared(self._repeated(locks) if self._cell.repeat_for_s else self._once(locks))
+            if done.status != "failed" or not retrying.has_more:
+                return self._note(done)
+            self.warn(f"attempt {retrying.number} of {self._cell.retries + 1} failed: {done.error}")
+            if not retrying.prepare([self._with(done)]):
+                return self._note(done)
+            planned = self._execution.current(
+                self._cell, always=self._around.always and not self._cell.spares
+            )
+            if planned.action is None:
+                return self._note(done)
+            self._cell = planned
+
+    def _once(self, locks: ExitStack | None) -> Done:
+        cell, self._launched = self._cell, None
+        assert cell.action is not None
+        try:
+            if locks is not None:
+                locks.enter_context(self.exclusive(cell.hosts))
+            done = cell.action.execute(self)
+        except StoreError:
+            raise
+        except ClusterctlError as error:
+            busy = isinstance(error, HostsBusy) or error.kind == "busy"
+            done = Done("failed", str(error), error_kind="busy" if busy else None)
+        if done.status == "failed" and self.cancel.is_set():
+            done = replace(done, error_kind="interrupted")
+        done = with_hosts(cell, done, self._launched, self.warn)
+        for each in done.outcomes:
+            if each.outputs:
+                self._secrets.learn(each.outputs)
+                self._execution.variables.setdefault(each.host, {}).update(output_variables(each.outputs))
+        return judged(done, [each for each in done.bounds if not each.of_median], self.warn)
+
+    def _repeated(self, locks: ExitStack | None) -> Done:
+        """The first run that failed, or else the last, with each host's sum of all runs."""
+        repeats, total_s = Repeats(), self._cell.repeat_for_s or 0
+        deadline, kept, in_a_row = time.monotonic() + total_s, None, 0
+        while kept is None or time.monotonic() < deadline:
+            started = time.monotonic()
+            self.progress(f"repeating for another {format_duration(max(0, deadline - started))}")
+            done, locks = self._once(locks), None
+            if done.error_kind in ("busy", "interrupted") or self.cancel.is_set():
+                kept = (
+                    done
+                    if done.status == "failed"
+                    else Done("failed", "interrupted", error_kind="interrupted")
+                )
+                break
+            repeats.add(done.outcomes, time.monotonic() - started)
+            kept = kept if kept and kept.status == "failed" else done
+            passed = done.status != "failed" or any(each.status == "ok" for each in done.outcomes)
+            if (in_a_row := 0 if passed else in_a_row + 1) == MAX_FAILURES_IN_A_ROW:
+                self.warn(f"it failed {in_a_row} times in a row, so it is not repeated further")
+                break
+        for line in repeats.lines():
+            self.say(line)
+        return repeats.summed(kept)
+
+    def _compared(self, done: Done) -> Done:
+        """Judged against the median host: now, or under `each_host` once all hosts have run."""
+        bounds = tuple(each for each in done.bounds if each.of_median)
+        if any(block.parallel for block in self._cell.within):
+            self.unjudged = bounds
+            return done
+        return judged(done, bounds, self.warn)
+
+    def _with_variables(self, launch: Launch) -> Launch:
+        """What only the run can know. The playbook's own `env` beats it."""
+        by_host, counts = self._execution.variables, self._attempt.variables
+        ranks = (
+            replace(rank, env={**counts, **by_host.get(rank.host, {}), **rank.env}) for rank in launch.ranks
+        )
+        return replace(launch, ranks=tuple(ranks))
+
+    def _with(self, done: Done) -> StepRecord:
+        own = {name: getattr(done, name) for name in _RECORDED}
+        return replace(self._record, **own | {"result": done.result or self._record.result})
+
+    def _note(self, done: Done) -> None:
+        with self._lock:
+            self._record = self._with(done)
 
     def _update(self, **changes: object) -> None:
         with self._lock:
@@ -237,32 +257,10 @@ class CellRunner:
                 self._log_failed = True
                 self.warn(f"this step's log is incomplete: {error}")
 
-    def _finish(self, done: Done, duration_s: float) -> None:
+    def _finish(self, duration_s: float) -> None:
         self._write_log(None)
-        self._update(
-            status=done.status,
-            error=done.error,
-            duration_s=duration_s,
-            result=done.result or self._record.result,
-            checks=done.checks,
-            ceiling=done.ceiling,
-            builds=done.builds,
-            deployments=done.deployments,
-            outcomes=done.outcomes,
-            diagnosis=done.diagnosis,
-            health=done.health,
-            inventory=done.inventory,
-            signoff=done.signoff,
-            details=done.details,
-        )
+        self._update(duration_s=duration_s)
         try:
-            self._execution.save(self._index, self._record)
+            self._execution.save(self.index, self._record)
         finally:  # what was measured is shown even when it cannot be stored
-            self._listener.step_ended(self._index, self._execution.steps[self._index])
-
-
-def learn_secrets(secrets: Secrets, cells: Sequence[Cell]) -> None:
-    for cell in cells:
-        secrets.learn(cell.matrix)
-        for rank in cell.action.ranks if cell.action else ():
-            secrets.learn(rank.env)
+            self._listener.step_ended(self.index, self._execution.steps[self.index])

@@ -81,4 +81,6 @@ def test_all_that_lies_under_a_secret_name_is_learnt():
 
 def test_cells_stay_apart_when_a_matrix_key_looks_secret():
     step = Secrets().scrub(StepRecord("s", "run", "ok", matrix={"pass": 2, "token": "hunter2x"}))
-    assert step.matrix == {"pass": 2, "token": HIDDEN}
+    assert step.matrix["pass"] == 2
+    assert step.matrix["token"].startswith(HIDDEN)
+    assert "hunter2x" not in repr(step)

@@ -1,0 +1,226 @@
+"""The order in which cells run: groups, hosts in parallel, and what follows a failure."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from clusterctl.fleet.names import left_out_lines
+from clusterctl.model.records import StepRecord
+from clusterctl.plan.failure import summary
+from clusterctl.plan.verb import Block, Cell, FigureBound
+from clusterctl.playbook.loading import HOST_KEY
+from clusterctl.run.execution import Execution, Retrying
+from clusterctl.run.figures import Repeats, judge
+from clusterctl.run.records import step_record
+from clusterctl.run.runner import MAX_FAILURES_IN_A_ROW, CellRunner, Surroundings
+
+
+def run_cells(execution: Execution, cells: Sequence[Cell]) -> tuple[StepRecord, ...]:
+    """Run cells in order. Those never reached are recorded as skipped. Of a group that was retried, the last
+    attempt's records are returned."""
+    return _run_all(execution, cells, Surroundings(execution.cancel, _run_all))
+
+
+def _run_all(execution: Execution, cells: Sequence[Cell], around: Surroundings) -> tuple[StepRecord, ...]:
+    return tuple(each.record for each in _Sequence(execution, around).run(cells, 0, False)[0])
+
+
+@dataclass(slots=True)
+class _Ran:
+    cell: Cell
+    record: StepRecord
+    index: int | None = None
+    unjudged: tuple[FigureBound, ...] = ()  # against the median host, once every host has run
+
+    @property
+    def failed(self) -> bool:
+        return self.record.status == "failed"
+
+    @property
+    def stops(self) -> bool:
+        return self.failed and not (self.cell.keep_going or self.record.dropped)
+
+
+_Part = tuple[list[_Ran], bool]  # what ran, and whether a failure stops what follows
+
+
+@dataclass(frozen=True, slots=True)
+class _Sequence:
+    execution: Execution
+    around: Surroundings
+
+    def run(self, cells: Sequence[Cell], depth: int, stopped: bool) -> _Part:
+        ran: list[_Ran] = []
+        for unit in _units(cells, depth):
+            own, stops = self._unit(unit, depth, stopped)
+            ran += own
+            stopped = stopped or stops
+        return ran, stopped
+
+    def _with(self, **changes: object) -> _Sequence:
+        return replace(self, around=replace(self.around, **changes))  # type: ignore[arg-type]
+
+    def _unit(self, cells: Sequence[Cell], depth: int, stopped: bool) -> _Part:
+        """One cell, or those of one block."""
+        block = cells[0].within[depth] if len(cells[0].within) > depth else None
+        if (block or cells[0]).always:
+            self, stopped = self._with(cancel=self.execution.abort, always=True), False
+        if block is None:
+            ran = self._cell(cells[0], stopped)
+            return ran, any(each.stops for each in ran)
+        if block.parallel:
+            return self._each_host(cells, depth + 1, stopped, block.parallel)
+        if stopped or self.around.cancel.is_set():
+            return self.run(cells, depth + 1, stopped)
+        ran, stops = self._group(block, cells, depth + 1)
+        return ran, stops and not block.keep_going
+
+    def _cell(self, cell: Cell, stopped: bool) -> list[_Ran]:
+        if stopped or self.around.cancel.is_set():
+            reason = "an earlier step failed" if stopped else "interrupted"
+            if self.around.parent is None:
+                return [self._skipped(cell, reason)]
+            # A gate that was cut short must not pass for want of a failure.
+            return [] if stopped else [_Ran(cell, step_record(cell, "failed", error=reason))]
+        cell = self._current(cell)
+        if cell.action is None:
+            return [self._skipped(cell, cell.skipped)]
+        runner = CellRunner(self.execution, cell, self.around)
+        return [_Ran(cell, runner.execute(), runner.index, runner.unjudged)]
+
+    def _current(self, cell: Cell) -> Cell:
+        execution, always = self.execution, self.around.always
+        planned = execution.current(cell, always=always)
+        troubled = always and any(step.status == "failed" for step in execution.steps)
+        if troubled and execution.roster and (silent := execution.roster.silent(planned.hosts)):
+            planned = execution.current(cell, always=True, silent=silent)
+            return replace(planned, warnings=(*planned.warnings, *left_out_lines(silent)))
+        return planned
+
+    def _skipped(self, cell: Cell, reason: str) -> _Ran:
+        record = step_record(cell, "skipped", error=reason, parent=self.around.parent)
+        index = self.execution.add(record)
+        record = self.execution.save(index, record)
+        self.execution.listener.step_ended(index, record)
+        return _Ran(cell, record)
+
+    def _group(self, block: Block, cells: Sequence[Cell], depth: int) -> _Part:
+        execution, outer = self.execution, self.around.attempt
+        retrying = Retrying(execution, block, cells[0], self.around.cancel, execution.warn)
+        dropped = set(execution.roster.dropped if execution.roster else ())
+        while True:
+            ran, stops = self._with(attempt=retrying.attempt(outer))._repeated(block, cells, depth)
+            failed = [each.record for each in ran if each.failed]
+            if not failed or not retrying.has_more:
+                return ran, stops
+            execution.warn(
+                f"group '{block.name}' failed; attempt {retrying.number + 1} of {block.retries + 1}"
+            )
+            if not retrying.prepare(failed):
+                return ran, stops
+            if execution.roster:  # the new attempt decides anew
+                execution.roster.dropped -= {host for step in failed for host in step.dropped} - dropped
+
+    def _repeated(self, block: Block, cells: Sequence[Cell], depth: int) -> _Part:
+        deadline = time.monotonic() + (block.repeat_for_s or 0)
+        ran, stopped, in_a_row = list[_Ran](), False, 0
+        while True:
+            with ExitStack() as locks:
+                own, stops = (self._with(locks=locks) if block.exclusive else self).run(cells, depth, False)
+            ran += own
+            stopped = stopped or stops
+            in_a_row = in_a_row + 1 if any(each.failed for each in own) else 0
+            idle = all(each.record.status == "skipped" for each in own)
+            if time.monotonic() >= deadline or self.around.cancel.is_set() or idle:
+                break
+            if in_a_row == MAX_FAILURES_IN_A_ROW:
+                self.execution.warn(
+                    f"group '{block.name}' failed {in_a_row} times in a row, so it is not repeated further"
+                )
+                break
+        if block.repeat_for_s:
+            for same in _by_step(ran):
+                repeats = Repeats()
+                for each in same:
+                    repeats.add(each.record.outcomes, each.record.duration_s)
+                for line in repeats.lines():
+                    self.execution.say(f"{same[0].cell.name} on {line}")
+        return ran, stopped
+
+    def _each_host(self, cells: Sequence[Cell], depth: int, stopped: bool, parallel: int) -> _Part:
+        units, halt = _units(cells, depth), threading.Event()
+
+        def run(unit: Sequence[Cell]) -> list[_Ran]:
+            try:
+                ran, stops = self._unit(unit, depth, stopped or (halt.is_set() and parallel < len(units)))
+            except BaseException:
+                halt.set()
+                raise
+            if stops:
+                halt.set()
+            return ran
+
+        if parallel == 1:
+            parts = list(map(run, units))
+        else:
+            pool = ThreadPoolExecutor(min(parallel, len(units)), "each_host")
+            try:
+                parts = list(pool.map(run, units))
+            except Exception:
+                pool.shutdown(cancel_futures=True)
+                raise
+            finally:  # a second Ctrl-C does not wait
+                pool.shutdown(wait=False, cancel_futures=True)
+        ran = [each for part in parts for each in part]
+        late = [each for same in _by_step(ran) for each in self._compare_hosts(same)]
+        forgiven = (
+            any(block.keep_going for block in each.cell.within[depth:]) for each in late if each.stops
+        )
+        return ran, halt.is_set() or not all(forgiven)
+
+    def _compare_hosts(self, same: Sequence[_Ran]) -> list[_Ran]:
+        """Judge one step's hosts against their median, amend their records, and return those that now fail."""
+        ran = [each for each in same if each.unjudged and not each.failed and each.record.outcomes]
+        if not ran:
+            return []
+        repeats = Repeats()  # a repeated group ran the step several times on each host
+        for each in ran:
+            repeats.add(each.record.outcomes, each.record.duration_s)
+        judged = judge(ran[0].unjudged, repeats.outcomes())
+        misses = {each.host: each.error for each in judged.hosts if each.status == "failed"}
+        for check in judged.checks:
+            self.execution.say(f"{'PASS' if check.passed else 'FAIL'} {ran[0].cell.name}: {check.message}")
+        if len(misses) > 1:
+            self.execution.say(summary(judged.hosts))
+        for warning in judged.warnings:
+            self.execution.warn(warning)
+        last = {each.record.hosts[0]: each for each in ran}
+        for host, each in last.items():
+            assert each.index is not None
+            each.record = self.execution.amend(each.index, each.cell, each.record, judged.for_host(host))
+        return [last[host] for host in misses]
+
+
+def _units(cells: Sequence[Cell], depth: int) -> list[list[Cell]]:
+    """The cells of each block at this depth together, and each other cell alone."""
+    units: list[list[Cell]] = []
+    for block, run in itertools.groupby(cells, lambda cell: cell.within[depth : depth + 1]):
+        units += [list(run)] if block else [[cell] for cell in run]
+    return units
+
+
+def _by_step(ran: Sequence[_Ran]) -> list[list[_Ran]]:
+    """The runs of each step and matrix cell together, whatever their host."""
+    same: dict[object, list[_Ran]] = defaultdict(list)
+    for each in ran:
+        cell = each.cell
+        matrix = repr({key: value for key, value in cell.matrix.items() if key != HOST_KEY})
+        same[cell.groups, cell.name, cell.where, matrix].append(each)
+    return list(same.values())
