@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal
 
 from clusterctl.model.errors import InputError
@@ -103,7 +104,11 @@ def _range_size(ranges: str) -> int:
 
 def fold(names: Iterable[str]) -> str:
     """gpu01, gpu02 and gpu03 as gpu[01-03]."""
-    unique = list(dict.fromkeys(names))
+    return _fold(tuple(dict.fromkeys(names)))
+
+
+@lru_cache(maxsize=256)
+def _fold(unique: tuple[str, ...]) -> str:
     if len(unique) < 2:
         return "".join(unique)
     from ClusterShell.NodeSet import NodeSet, NodeSetException

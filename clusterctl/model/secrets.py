@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Secrets:
 
     def __init__(self, *sources: Mapping[str, Any]) -> None:
         self._values: tuple[str, ...] = ()
+        self._text = lru_cache(maxsize=4096)(self.text)  # ranks and steps repeat the same few texts
         for source in sources:
             self.learn(source)
 
@@ -69,6 +70,7 @@ class Secrets:
         }
         if not parts.issubset(self._values):
             self._values = tuple(sorted(parts.union(self._values), key=len, reverse=True))
+            self._text.cache_clear()
 
     def text(self, text: str) -> str:
         for value in self._values:
@@ -102,7 +104,7 @@ class Secrets:
 
     def _scrub(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self.text(value)
+            return self._text(value)
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, tuple | list):
@@ -112,14 +114,12 @@ class Secrets:
                 key: HIDDEN if each not in (None, "") and looks_secret(str(key)) else self._scrub(each)
                 for key, each in value.items()
             }
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            names = (each.name for each in dataclasses.fields(value) if each.name not in _KEPT_FIELDS)
-            changes = {name: self._scrub(getattr(value, name)) for name in names}
-            for name in _IDENTITY_FIELDS:
-                if name in changes and changes[name] != getattr(value, name):
-                    changes[name] = self.identity(getattr(value, name))
-            return dataclasses.replace(value, **changes)
-        return value
+        changes = {
+            name: self.identity(own) if name in _IDENTITY_FIELDS else scrubbed
+            for name in _scrubbed_fields(value.__class__)
+            if (own := getattr(value, name)) and (scrubbed := self._scrub(own)) != own
+        }
+        return dataclasses.replace(value, **changes) if changes else value
 
     def identity(self, value: Any, key: str = "") -> Any:
         """A name or a matrix, scrubbed so that different ones stay different, and the same in every run."""
@@ -132,6 +132,12 @@ class Secrets:
         secret = looks_secret(key) and key.lower() not in _PLAIN_AXES
         scrubbed = HIDDEN if secret else self._scrub(value)
         return value if scrubbed == value else f"{scrubbed}#{_digest(str(value))}"
+
+
+@cache
+def _scrubbed_fields(kind: Any) -> tuple[str, ...]:
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return tuple(each.name for each in fields if each.name not in _KEPT_FIELDS)
 
 
 @lru_cache(maxsize=4096)

@@ -16,6 +16,9 @@ VERBS = PluginTable[Verb](
     {
         "run": "clusterctl.plan.run:RUN",
         "shell": "clusterctl.plan.run:SHELL",
+        "script": "clusterctl.plan.files:SCRIPT",
+        "copy": "clusterctl.plan.files:COPY",
+        "fetch": "clusterctl.plan.files:FETCH",
         "bench": "clusterctl.bench.step:VERB",
         "build": "clusterctl.deploy.build.step:VERB",
         "rollout": "clusterctl.deploy.rollout.step:VERB",

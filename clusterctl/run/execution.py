@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from clusterctl.fleet.files.receive import put_files
+from clusterctl.fleet.files.transfer import put_files
 from clusterctl.fleet.fleet import Fleet
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import Replacement, StepRecord
@@ -48,7 +48,7 @@ class Execution:
                 for host, own in list(files.items())
                 if (new := [each for each in list(own.items()) if (host, each[0]) not in self._shipped])
             }
-            self.fleet.each(put_files, wanted, cancel=self.abort).all()
+            self.fleet.each(put_files, wanted, cancel=self.abort if self.steps else self.cancel).all()
             self._shipped |= {(host, target) for host, (sent,) in wanted.items() for target in sent}
 
     def current(self, cell: Cell, *, always: bool, silent: Collection[str] = ()) -> Cell:

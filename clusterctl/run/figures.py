@@ -66,7 +66,7 @@ def with_outputs(
         }
         by_host[name] = replace(host, figures={**numbers, **host.figures}) if numbers else host
     return tuple(by_host.values()), [
-        f"{fold(names)}: ranks wrote different values for {key}, so it is no figure; give each rank its own key"
+        f"{fold(names)}: ranks wrote different values for {key}, so it is not judged; give each its own key"
         for key, names in disputed.items()
     ]
 

@@ -120,7 +120,7 @@ class Roster:
 
 
 def to_replace(failed: Sequence[StepRecord], before: Collection[str]) -> dict[str, str]:
-    """Hosts that a hang was traced to, and those that failed in the attempt `before` too, while others did not.
+    """Hosts that a hang was traced to, and those that failed `before` too, while other hosts did not.
 
     One crash is more often the program's doing than the host's.
     """

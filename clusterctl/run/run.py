@@ -19,7 +19,6 @@ from typing import Self
 
 from clusterctl import __version__, topology
 from clusterctl.fleet.cluster import Member
-from clusterctl.fleet.files.transfer import put_files
 from clusterctl.fleet.fleet import Fleet, open_fleet
 from clusterctl.model.hosts import Host
 from clusterctl.model.paths import short_hostname
@@ -40,8 +39,11 @@ from clusterctl.plan.verbs import VERBS
 from clusterctl.playbook.hosts import HostSelector, parse_hosts
 from clusterctl.playbook.loading import Playbook, load_playbook
 from clusterctl.run import control
+from clusterctl.run.execution import Execution
 from clusterctl.run.listener import Listener
-from clusterctl.run.runner import Execution, learn_secrets
+from clusterctl.run.records import known_secrets
+from clusterctl.run.roster import Roster
+from clusterctl.run.sequence import run_cells
 from clusterctl.run.signals import cancel_on_signals
 from clusterctl.store import Store, StoreError, new_run_id
 
@@ -60,14 +62,6 @@ class Options:
 def load(path: Path, settings: Sequence[str] = ()) -> Playbook:
     """Read and check a playbook, with --set's VAR=VALUE settings."""
     return load_playbook(path, VERBS, settings)
-
-
-def known_secrets(playbook: Playbook) -> Secrets:
-    secrets = Secrets(os.environ, playbook.vars)
-    for node in playbook.root.walk():
-        if isinstance(node.value, str) and "{{" not in node.value:
-            secrets.learn({node.key: node.value})
-    return secrets
 
 
 class Run:
@@ -90,10 +84,10 @@ class Run:
         self.cancel = execution.cancel  # set by Ctrl-C, SIGTERM or `runs cancel`
         self.began = self.ended = False
         self._record = record
-        self._planner = playbook and Planner(playbook, inventory, record.id)
+        self._planner = playbook and Planner(playbook, inventory, record.id, store=self.store)
+        execution.roster = self._planner and Roster(self._planner, inventory)
         self._execution = execution
         self._lock = threading.Lock()
-        self._shipped: set[tuple[str, str]] = set()
         self._reachable = ExitStack()
         self._cancelled_by: str | None = None
         self._protected: str | None = None  # why no signal may end this process
@@ -110,8 +104,7 @@ class Run:
     def run(self, cells: Sequence[Cell]) -> tuple[StepRecord, ...]:
         """Execute cells in order. Of a group that was retried, the last attempt's records are returned."""
         with self._lock:
-            learn_secrets(self._execution.secrets, cells)
-            self._ship()
+            self._execution.prepare(cells)
             if not self.began:
                 self._save()
                 self.began = True
@@ -119,7 +112,7 @@ class Run:
                     control.reachable(self.store, self.fleet.shared, self._describe, self._stop)
                 )
                 self.listener.run_began(self.id, len(cells))
-        return self._execution.run(cells)
+        return run_cells(self._execution, cells)
 
     def execute(self, cell: Cell) -> StepRecord:
         """Execute one cell. Several threads may do so at once, on cells that were planned beforehand."""
@@ -208,16 +201,6 @@ class Run:
         )
         self.store.save_run(record)
         return record
-
-    def _ship(self) -> None:
-        """Send the files that planning made, such as a topology for NCCL."""
-        wanted = {
-            host: ({target: path.read_bytes() for target, path in new},)
-            for host, files in (self._planner.files if self._planner else {}).items()
-            if (new := [each for each in files.items() if (host, each[0]) not in self._shipped])
-        }
-        self.fleet.each(put_files, wanted, cancel=self.cancel).all()
-        self._shipped |= {(host, target) for host, (files,) in wanted.items() for target in files}
 
 
 @contextmanager

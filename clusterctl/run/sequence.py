@@ -186,7 +186,7 @@ class _Sequence:
         return ran, halt.is_set() or not all(forgiven)
 
     def _compare_hosts(self, same: Sequence[_Ran]) -> list[_Ran]:
-        """Judge one step's hosts against their median, amend their records, and return those that now fail."""
+        """Judge one step's hosts against their median. Returns those that now fail."""
         ran = [each for each in same if each.unjudged and not each.failed and each.record.outcomes]
         if not ran:
             return []
@@ -212,7 +212,8 @@ def _units(cells: Sequence[Cell], depth: int) -> list[list[Cell]]:
     """The cells of each block at this depth together, and each other cell alone."""
     units: list[list[Cell]] = []
     for block, run in itertools.groupby(cells, lambda cell: cell.within[depth : depth + 1]):
-        units += [list(run)] if block else [[cell] for cell in run]
+        same = list(run)
+        units += [same] if block else [[cell] for cell in same]
     return units
 
 
