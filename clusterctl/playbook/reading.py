@@ -36,7 +36,7 @@ _WHERE_SEEN = {
     "host": "this key is the same for every host, so it cannot use `host`",
     "rank": "this key is the same for every rank, so it cannot use `rank`",
     "build": "`build` exists only inside a build",
-    "rollout": "`rollout` exists only in a rollout's gate and modifiers, and in its python, compat and compare",
+    "rollout": "`rollout` exists only in a rollout's gate, modifiers, python, compat and compare",
     "matrix": "`matrix` exists only in a step that has one, and not in the matrix itself",
 }
 

@@ -30,7 +30,7 @@ def parse_outputs(written: bytes) -> dict[str, str]:
         if found := _LINE.fullmatch(line):
             outputs[found[1]] = found[2]
         elif line and not line.startswith("#"):
-            raise ValueError(f"line {number} of ${OUTPUT_VARIABLE} is not KEY=value: {line[:80]!r}")
+            raise ValueError(f"line {number} of ${OUTPUT_VARIABLE} is not name=value: {line[:80]!r}")
     return outputs
 
 

@@ -47,7 +47,7 @@ def test_limits(play, limits, failed, message):
     [
         ("true", 1, "gbps was not written"),
         ("echo gbps=nan", 1, "gbps is 'nan', which is not a plain number"),
-        ("echo gbps 3", 1, "line 1 of $CLUSTERCTL_OUTPUT is not KEY=value"),
+        ("echo gbps 3", 1, "line 1 of $CLUSTERCTL_OUTPUT is not name=value"),
         ("yes gbps=3 | head -c 70000 || :", 1, "over the size limit of 64K"),
         ("echo gbps=$((3 - 3 * RANK))", 2, "its ranks wrote different values for gbps"),
     ],
