@@ -33,7 +33,7 @@ from clusterctl.playbook.templates import as_text
 from clusterctl.topology import Machine
 
 if TYPE_CHECKING:
-    from clusterctl.fabric import Fabric
+    from clusterctl.fabric.model import Fabric
     from clusterctl.store import Store
 
 T = TypeVar("T")

@@ -26,7 +26,7 @@ from clusterctl.model.records import (
 from clusterctl.model.result import Check, Result
 
 if TYPE_CHECKING:
-    from clusterctl.fabric import Fabric
+    from clusterctl.fabric.model import Fabric
     from clusterctl.fleet.fleet import Fleet
     from clusterctl.playbook.nodes import Node
     from clusterctl.store import Store

@@ -20,6 +20,8 @@ VERBS = PluginTable[Verb](
         "copy": "clusterctl.plan.files:COPY",
         "fetch": "clusterctl.plan.files:FETCH",
         "bench": "clusterctl.bench.step:VERB",
+        "health": "clusterctl.checks.steps:HEALTH",
+        "inventory": "clusterctl.checks.steps:INVENTORY",
         "build": "clusterctl.deploy.build.step:VERB",
         "rollout": "clusterctl.deploy.rollout.step:VERB",
     },

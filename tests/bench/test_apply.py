@@ -75,7 +75,7 @@ def test_the_acceptance_playbook(cluster):
         ("alone", "ok"),
         ("together", "failed"),
     ]
-    assert "wanted at least 1000 GB/s" in steps[-1]["error"]
+    assert "must be at least 1000 GB/s" in steps[-1]["error"]
 
 
 def test_torch_on_two_hosts_agrees_with_mpi(cluster, tmp_path):
