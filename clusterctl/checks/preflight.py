@@ -11,6 +11,10 @@ from clusterctl.model.hosts import fold
 _MOST_NOTES = 4
 
 
+class GpusBusy(WorkError):
+    kind = "busy"
+
+
 def before_benchmark(fleet: Fleet, hosts: Sequence[str], force: bool) -> list[str]:
     """Notes for the result. Busy GPUs stop the benchmark, unless it is forced."""
     notes = []
@@ -20,7 +24,7 @@ def before_benchmark(fleet: Fleet, hosts: Sequence[str], force: bool) -> list[st
             f"other processes use the GPUs of {fold(users)} ({first}: {', '.join(users[first][:4])})"
         )
         if not force:
-            raise WorkError(
+            raise GpusBusy(
                 notes[0], hint="they would spoil the figures and be slowed; --force measures anyway"
             )
     # A fault does not stop it: measuring a sick host is how the cost of the fault is found.

@@ -1,0 +1,359 @@
+"""`health --from`: saved output of each kind, as people paste it."""
+
+import gzip
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from clusterctl.checks import files
+from clusterctl.checks.files import judge_files
+from clusterctl.model.errors import InputError
+from tests.checks.hosts import brief
+from tests.checks.pasted import (
+    amd_smi,
+    dmesg,
+    ibstat,
+    npu_ecc,
+    npu_link_history,
+    npu_table,
+    smi,
+    smi_xml,
+    xid,
+)
+from tests.support import clusterctl, clusterctl_json, shared
+
+GPU = "0000:1b:00.0"
+BOOT = "Linux version 6.8.0-45-generic"
+AMD = f"amdgpu {GPU}: amdgpu: "
+FAULTY = {
+    "smi": smi(2, "Pending : No", "Pending : Yes"),
+    "xml": smi_xml("<gpu_recovery_action>Reset</gpu_recovery_action>"),
+    "dmesg": dmesg(xid(13), xid(48)),
+    "ibstat": ibstat("up", "down", "up", "up"),
+    "amd": amd_smi(ecc={"total_uncorrectable_count": 1}),
+    "npu": npu_table("OK", "Alarm") + npu_link_history(0, "DOWN", "UP"),
+}
+
+
+@pytest.fixture
+def judged(tmp_path):
+    def judge(content):
+        (tmp_path / "paste").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return judge_files([tmp_path / "paste"])
+
+    return judge
+
+
+def expect(words):
+    """Each is "check severity action", and then the device if that is not the usual GPU."""
+    rows = [(*each.split(), GPU) for each in words]
+    return [
+        (check, severity, None if device == "-" else device, action)
+        for check, severity, action, device, *_ in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (smi(), []),
+        (smi(4, "Pending : No", "Pending : Yes"), ["row-remap error reset"]),
+        (smi(4, "Occurred : No", "Occurred : Yes"), ["row-remap error replace"]),
+        (smi(4, "Blacklist : N/A", "Blacklist : Yes"), ["row-remap error reset"]),
+        (smi(4, "Double Bit ECC : N/A", "Double Bit ECC : 63"), ["row-remap error replace"]),
+        (smi(4, "DRAM Uncorrectable : 0", "DRAM Uncorrectable : 2"), ["ecc error reset"]),
+        (smi(4, "SRAM Correctable : 0", "Single Bit\nTotal : 0\nDouble Bit\nTotal : 1"), ["ecc error reset"]),
+        (smi(4, "SRAM Correctable : 0", "Single Bit\nTotal : 7\nDouble Bit\nTotal : 0"), []),
+        (smi(4, "Required : No", "Required : Yes"), ["recovery error reset"]),
+        (smi(4, "GPU Reset Status", "GPU Recovery Action : Node Reboot"), ["recovery error reboot"]),
+        (smi(4, "Thermal Slowdown : Not Active", "Thermal Slowdown : Active"), ["slowdown error inspect"]),
+        (smi(4, "31 C", "90 C"), ["temperature error inspect"]),
+        (smi(4, "Slowdown Temp : 89 C", "Slowdown Temp : -2 C"), []),
+        (smi(4, "Current : 16x", "Current : 8x"), ["pcie error inspect"]),
+        (smi(2, "Current : 16x", "Current : 8x"), ["pcie warning inspect"]),
+        (smi(4, "Completed", "In Progress"), ["fabric error inspect"]),
+        (smi(4, "31 C", "GPU is lost"), ["gpu-lost error reboot"]),
+        (smi(7), ["gpu-missing warning inspect -"]),
+        (
+            "Unable to determine the device handle for GPU0000:1B:00.0: Unknown Error",
+            ["gpu-lost error reboot"],
+        ),
+        (
+            "Unable to determine the device handle for GPU6: 0000:1B:00.0: Unknown Error",
+            ["gpu-lost error reboot"],
+        ),
+        ("Failed to initialize NVML: Driver/library version mismatch", ["driver error reboot -"]),
+        (
+            smi_xml("<remapped_rows><remapped_row_failure>Yes</remapped_row_failure></remapped_rows>"),
+            ["row-remap error replace"],
+        ),
+        (
+            smi_xml("<volatile><sram_uncorrectable_parity>1</sram_uncorrectable_parity></volatile>"),
+            ["ecc error reset"],
+        ),
+        (
+            smi_xml("<clocks_throttle_reason_hw_slowdown>Active</clocks_throttle_reason_hw_slowdown>"),
+            ["slowdown error inspect"],
+        ),
+        (amd_smi(), []),
+        (amd_smi(ecc="N/A", ecc_blocks={"UMC": {"uncorrectable_count": "2"}}), ["ecc error reset"]),
+        (amd_smi(temperature={"hotspot": "104 °C"}), ["temperature error inspect"]),
+        (amd_smi(xgmi_err="AMDSMI_XGMI_STATUS_MULTIPLE_ERRORS"), ["xgmi error reset"]),
+        (amd_smi(xgmi_err="No errors detected since last read"), []),
+        (amd_smi(pending=[{"page_address": "0x1"}]), ["row-remap error reset"]),
+        (
+            json.dumps({"card0": {"PCI Bus": GPU, "Temperature (Sensor junction) (C)": "109.0"}}),
+            ["temperature warning inspect"],
+        ),
+        (npu_table("OK", "OK"), []),
+        (npu_table("OK", "Critical"), ["npu-health error reboot NPU1"]),
+        (npu_ecc(0) + npu_ecc(5, double=2), ["ecc error reset NPU5"]),
+        (npu_link_history(2, "UP", "DOWN", "UP"), []),
+        (npu_link_history(2, *["UP", "DOWN"] * 5), ["port-flaps error inspect NPU2"]),
+        (
+            "hccn_tool -i 1 -optical -g\nlink status: UP\nRx Power : 0.01 mW\nRxPower Low Thres : 0.14 mW",
+            ["port-errors warning inspect NPU1"],
+        ),
+        (ibstat(*["up"] * 7, "down"), ["port-state error inspect mlx5_7"]),
+        (ibstat(*["up"] * 8, "down"), []),
+        (ibstat(*["up"] * 4, "up", "+:down", "e:down", "e:up"), []),
+        (ibstat("up", "+:down"), []),
+        (ibstat("down"), ["port-state warning inspect mlx5_0"]),
+        (ibstat("down", "down"), ["port-state error inspect mlx5_0", "port-state error inspect mlx5_1"]),
+        (ibstat("init"), ["port-state error inspect mlx5_0"]),
+        (ibstat("up", "100", "up", "up"), ["port-rate error inspect mlx5_1"]),
+        (ibstat(*["up"] * 4, "e:100"), []),
+        (
+            "Infiniband device 'mlx5_0' port 1 status:\n\tstate:\t 2: INIT\n\tphys state:\t 5: LinkUp\n",
+            ["port-state error inspect mlx5_0"],
+        ),
+        (dmesg(xid(31), xid(45), xid(13)), ["xid warning none"]),
+        (dmesg(xid(48), xid(63), xid(45), xid(45, bus="2c")), ["xid error reset"]),
+        (dmesg(xid(94)), ["xid warning watch"]),
+        (dmesg("NVRM: Xid (PCI:0000:1b:00 GPU-I:05): 95, pid=1, Uncontained"), ["xid error reset"]),
+        (dmesg("NVRM: Xid (0000:1b:00): 62, 0a76"), ["xid error reset"]),
+        (dmesg(xid(149, "NETIR_LINK_EVT Fatal XC0")), ["xid error reset"]),
+        (dmesg(xid(145, "RLW_RXPIPE Nonfatal XC0")), ["xid warning watch"]),
+        (dmesg(xid(999)), ["xid warning inspect"]),
+        (
+            dmesg(xid(74, bus="2c"), xid(79), xid(154, "to 0x2 (Node Reboot Required)", "2c")),
+            ["xid error reboot"],
+        ),
+        (dmesg(xid(120), xid(154, "from 0x0 (None) to 0x2 (Node Reboot Required)")), ["xid error reboot"]),
+        (dmesg(xid(119), xid(154, "from 0x1 (GPU Reset Required) to 0x0 (None)")), []),
+        (
+            dmesg(
+                f"NVRM: The NVIDIA GPU {GPU}",
+                "NVRM: installed in this system has",
+                "NVRM: fallen off the bus and",
+            ),
+            ["xid error reboot"],
+        ),
+        (dmesg(f"NVRM: GPU {GPU}: RmInitAdapter failed! (0x23:0x65:1426)"), ["driver error reboot"]),
+        (
+            dmesg(f"nvidia-nvswitch1: SXid (PCI:{GPU}): 20034, Fatal, Link 4 LTSSM Fault Up"),
+            ["sxid error reset"],
+        ),
+        (dmesg(f"nvidia-nvswitch1: SXid (PCI:{GPU}): 12028, Non-fatal, Link 4"), ["sxid warning watch"]),
+        (dmesg(xid(79), BOOT), []),
+        (dmesg(xid(119), "NVRM: loading NVIDIA UNIX x86_64 Kernel Module"), []),
+        (dmesg(xid(79), BOOT, xid(79)), ["xid error reboot"]),
+        (dmesg(xid(79), BOOT, xid(79), BOOT, xid(79)), ["xid error inspect"]),
+        (dmesg(xid(79), "Command line: ro", BOOT, xid(48, bus="2c")), ["xid error reboot"]),
+        (dmesg(xid(79)) + BOOT, ["xid error reboot"]),
+        (f"Oct 17 22:47:01 gpu7 kernel: {xid(79)}\n-- Boot 1f2e3d --\nOct 17 22:57:01 gpu7 kernel: ok", []),
+        (dmesg(AMD + "{1}2 new uncorrectable hardware errors detected in umc block"), ["amdgpu error reset"]),
+        (dmesg(AMD + "0 uncorrectable hardware errors detected in total in umc block"), []),
+        (
+            dmesg(AMD + "ring gfx_0.0.0 timeout", AMD + "GPU reset begin!", AMD + "GPU reset(1) succeeded!"),
+            ["amdgpu warning watch"],
+        ),
+        (dmesg(AMD + "GPU reset begin!", AMD + "GPU reset(2) failed"), ["amdgpu error reboot"]),
+        (dmesg(AMD + "Saved bad pages 130 reaches threshold value 128"), ["amdgpu error replace"]),
+        (dmesg(AMD + "[gfxhub0] no-retry page fault (src_id:0 ring:0)"), ["amdgpu warning none"]),
+        (
+            dmesg(f"mlx5_core {GPU}: Port module event[error]: module 0, Cable error, High Temperature"),
+            ["mlx5 error inspect"],
+        ),
+        (dmesg(f"mlx5_core {GPU}: mlx5_cmd_out_err:835: ACCESS_REG(0x805) op_mod(0x1) failed"), []),
+        (dmesg("EXT4-fs (dm-0): Remounting filesystem read-only"), ["disk error inspect dm-0"]),
+        (dmesg("nvme nvme2: I/O 22 QID 0 timeout, reset controller"), ["disk warning watch nvme2"]),
+        (dmesg("I/O error, dev loop3, sector 0", "I/O error, dev sdb, sector 8"), ["disk error inspect sdb"]),
+        (dmesg("watchdog: BUG: soft lockup - CPU#3 stuck for 26s!"), ["lockup warning watch -"]),
+    ],
+    ids=lambda value: "+".join(value) or "healthy" if isinstance(value, list) else "",
+)
+def test_one_file(judged, text, expected):
+    [health] = judged(text)
+    assert brief(health) == expect(expected)
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        *("", "<4>[   12.345678] ", "[Sun Feb 23 16:24:18 2025] ", "[Feb23 16:24] ", "4,39,2067643,-;"),
+        *("kern  :warn  : 2025-01-21T04:41:44,283302+00:00 ", "2025-01-21T04:41:44+0000 gpu7 kernel: "),
+        "Jan  5 04:41:44 gpu7 kernel: [ 12.345678] ",
+    ],
+)
+def test_each_prefix_of_a_kernel_line(judged, prefix):
+    assert brief(judged(prefix + xid(79))[0]) == expect(["xid error reboot"])
+    if prefix:
+        assert judged(f"{prefix}{xid(79)}\n{prefix}{BOOT}")[0].status == "ok"
+
+
+WAYS = {
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "ticket": lambda text: f"Hi, node 7 is slow:\n```\nroot@gpu7:~# some-command\n{text}```\nThanks\n",
+    "unindented": lambda text: "\n".join(line.strip() for line in text.splitlines()),
+    "empty lines": lambda text: text.replace("\n", "\n\n"),
+    "quoted": lambda text: "".join(f"> {line}\n" for line in text.splitlines()),
+    "coloured": lambda text: "".join(f"\x1b[31m{line}\x1b[0m\n" for line in text.splitlines()),
+    "pdsh": lambda text: "".join(f"gpu07: {line}\n" for line in text.splitlines()),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", FAULTY)
+def test_a_paste_reads_like_the_clean_file(judged, kind, way):
+    clean = judged(FAULTY[kind])[0].findings
+    assert clean
+    assert [each.findings for each in judged(WAYS[way](FAULTY[kind]))] == [clean]
+
+
+def test_several_kinds_in_one_file_or_folder_are_one_host(judged, tmp_path):
+    (tmp_path / "ticket").mkdir()
+    for kind in ("smi", "dmesg", "ibstat"):
+        (tmp_path / "ticket" / kind).write_text(FAULTY[kind])
+    [health] = judge_files([tmp_path / "ticket"])
+    assert {each.check for each in health.findings} == {"row-remap", "xid", "port-state"}
+    assert judged(FAULTY["smi"] + FAULTY["dmesg"] + FAULTY["ibstat"])[0].findings == health.findings
+
+
+def test_the_hosts_of_one_file_are_told_apart_and_compared(judged):
+    text = "".join(
+        f"g{host}: {line}\n" for host, count in enumerate((4, 3, 4)) for line in smi(count).splitlines()
+    )
+    assert [(each.host, each.status) for each in judged(text)] == [
+        ("g0", "ok"),
+        ("g1", "failed"),
+        ("g2", "ok"),
+    ]
+    syslog = f"Jan 5 04:41:44 a kernel: {xid(79)}\nJan 5 04:41:45 b kernel: {BOOT}\n"
+    assert [(each.host, each.status) for each in judged(syslog)] == [("a", "failed"), ("b", "ok")]
+
+
+def test_a_paste_that_was_cut_off_is_not_healthy(judged):
+    [health] = judged(smi(8)[:3000])
+    assert (health.status, health.why_unread["accelerators"]) == ("warning", "only 2 of the 8 are shown")
+    assert judged(smi(1)[:200])[0].status == "unknown"
+    with pytest.raises(InputError, match="cut off"):
+        judged(amd_smi()[:-40])
+
+
+def test_limits(judged, monkeypatch):
+    monkeypatch.setattr(files, "MAX_TOOL_OUTPUT", 1 << 20)
+    with pytest.raises(InputError, match="over the limit"):
+        judged("words\n" * 200_000)
+    log = dmesg(*[xid(13, "x" * 200)] * 20_000, xid(79)).encode()
+    tracemalloc.start()
+    [health] = judged(log)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "Xid 13 (20000 times)" in health.findings[0].message
+    assert peak < len(log) / 4
+
+
+LINES = [line for text in FAULTY.values() for line in text.splitlines()]
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(list(FAULTY.values())), st.data())
+def test_a_damaged_file_is_judged_or_refused(judged, text, data):
+    for _ in range(3):
+        at = data.draw(st.integers(0, len(text)))
+        text = (
+            text[:at]
+            + data.draw(st.text(max_size=4) | st.sampled_from(LINES))
+            + text[at + data.draw(st.integers(0, 40)) :]
+        )
+    try:
+        hosts = judged(text)
+    except InputError:
+        return
+    for each in hosts:
+        assert (each.status == "failed") == any(finding.severity == "error" for finding in each.findings)
+
+
+def test_the_command(tmp_path):
+    [host] = clusterctl_json("health", "--from", "-", input=FAULTY["dmesg"], expect=1)["hosts"]
+    assert host.keys() >= {"host", "status", "unread", "findings"}
+    assert host["findings"][0].keys() >= {"check", "severity", "device", "action", "message"}
+    (tmp_path / "notes").write_text("the node is slow\n")
+    assert "nvidia-smi -q" in clusterctl("health", "--from", tmp_path / "notes", expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "status", "text"),
+    [
+        ("mute: [xid]", [], 0, "the check xid is muted"),
+        (
+            "thresholds: {link_flaps: 2}",
+            ["--threshold", "link_flaps=3"],
+            1,
+            "link_flaps is set to 3 (default 0)",
+        ),
+        ("", ["--mute", "xids"], 2, "did you mean 'xid'"),
+        ("", ["--threshold", "link_flaps=nan"], 2, "must be a number"),
+        ("thresholds: {flaps: 2}", [], 2, "no threshold 'flaps'"),
+        ("mute: xid", [], 2, "a list `mute`"),
+        ("", ["--drain"], 2, "no cluster"),
+    ],
+)
+def test_a_sites_settings(tmp_path, settings, flags, status, text):
+    (tmp_path / "site.yaml").write_text(settings)
+    env = {"CLUSTERCTL_HEALTH_CONFIG": str(tmp_path / "site.yaml")}
+    done = clusterctl("health", "--from", "-", *flags, input=FAULTY["dmesg"], env=env, expect=status)
+    assert text in done.stdout + done.stderr
+
+
+H100S = [
+    f"slowdown error inspect 0000:{bus}:00.0" for bus in ("19", "3b", "4c", "5d", "9b", "bb", "cb", "db")
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("dmesg-clean-boot.log", []),
+        ("dmesg-xid119.log", ["xid error reset 0000:9b:00.0"]),
+        ("dmesg-xid13-43.log", ["xid warning none 0000:38:00.0"]),
+        ("dmesg-xid79-sxid20034.log", ["xid error reboot 0000:91:00.0"]),
+        ("ibstat-a100-ibpanic.txt", []),
+        ("ibstat-h100-unused-ethernet-down.txt", []),
+        (
+            "npu-alarm-linkdown.txt",
+            [
+                "port-state error inspect NPU0",
+                "gpu-lost error reboot NPU0",
+                "npu-health error reset NPU0",
+                "gpu-missing warning inspect -",
+            ],
+        ),
+        ("npu-smi-info-warning.txt", ["npu-health warning watch NPU3", "npu-health warning watch NPU7"]),
+        ("rocm-smi-mi100.json", []),
+        ("smi-a100-mig.xml", []),
+        ("smi-a10g-idle.xml", []),
+        ("smi-q-h100-power-brake-all.txt", H100S),
+        ("smi-rtx4000-ada-595.xml", []),
+    ],
+)
+def test_the_corpus(name, expected):
+    [health] = judge_files([shared(f"corpus/health/{name}")])
+    assert (brief(health), health.status == "unknown") == (expect(expected), False)
