@@ -19,7 +19,7 @@ from tests.benchmarks.measure import timed
 with open_fleet(None, run_id="nodes") as fleet:
     hosts = list(fleet.members)
     attach = timed(lambda: fleet.attach(hosts))()
-    calls = [1000 * timed(lambda: fleet.ask(hosts, os.getpid))() for _ in range(40)]
+    calls = [1000 * timed(lambda: fleet.each(os.getpid, hosts).all())() for _ in range(40)]
 print(json.dumps([len(hosts), attach, calls]))
 """
 

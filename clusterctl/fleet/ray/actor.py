@@ -38,7 +38,7 @@ def _actor_class() -> type:
                     Path(folder, name).write_bytes(data)
                 sys.path.insert(0, folder)
 
-        async def do(self, method: str, *args: object) -> Any:
+        async def do(self, method: str | bytes, *args: object) -> Any:
             if self._agent is None:  # only here is the event loop running
                 from clusterctl.fleet.agent.agent import Agent
                 from clusterctl.fleet.ray.actor import find
@@ -46,6 +46,8 @@ def _actor_class() -> type:
                 me = ray.get_runtime_context().current_actor
                 # The delay lets the answer to the last call get out.
                 self._agent = Agent(find, on_retired=lambda: threading.Timer(0.2, ray.kill, [me]).start())
+            if isinstance(method, bytes):
+                return pickle.dumps(await self._agent.do(*pickle.loads(method)))
             return await self._agent.do(method, *args)
 
     return AgentActor
@@ -110,11 +112,13 @@ def find(name: str) -> Transport:
 
 def _send(handle: Any, args: tuple[object, ...]) -> Future[Any]:
     answer: Future[Any] = Future()
+    # Ray passes bytes much faster. But it must see what `share` made, and older agents get "retire" too.
+    packed = args[0] not in ("call", "retire")
 
     def settle(done: Future[Any]) -> None:
         error = done.exception()
         if error is None:
-            answer.set_result(done.result())
+            answer.set_result(pickle.loads(done.result()) if packed else done.result())
         elif isinstance(error, ray.exceptions.RayTaskError | ray.exceptions.ObjectLostError):
             answer.set_exception(RuntimeError(str(error).strip().splitlines()[-1]))
         elif isinstance(error, ray.exceptions.RayActorError):
@@ -122,7 +126,7 @@ def _send(handle: Any, args: tuple[object, ...]) -> Future[Any]:
         else:
             answer.set_exception(ConnectionError(f"its agent cannot start: {str(error).strip()[-400:]}"))
 
-    handle.do.remote(*args).future().add_done_callback(settle)
+    handle.do.remote(*((pickle.dumps(args),) if packed else args)).future().add_done_callback(settle)
     return answer
 
 

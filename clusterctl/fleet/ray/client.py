@@ -9,12 +9,14 @@ import atexit
 import contextlib
 import functools
 import hashlib
+import importlib
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from clusterctl.fleet import network
@@ -40,6 +42,7 @@ _DRIVER_SETTINGS = {
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "GRPC_VERBOSITY": "NONE",
 }
+_UNUSED = ("requests", "yaml")  # a third of the time that importing Ray takes
 NAMESPACE = "clusterctl"
 _GREETING_TIMEOUT_S = 20
 _DISCONNECT_TIMEOUT_S = 5
@@ -83,9 +86,34 @@ def hushed() -> Iterator[None]:
         yield
 
 
+class _Deferred(ModuleType):
+    """Imports the real module when something is first taken from it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+@contextlib.contextmanager
+def _standing_in(modules: Mapping[str, Any]) -> Iterator[None]:
+    for name, module in modules.items():
+        sys.modules.setdefault(name, module)
+    try:
+        yield
+    finally:
+        for name, module in modules.items():
+            if sys.modules.get(name) is module:
+                del sys.modules[name]
+
+
 def _import() -> type[Exception]:
     """Returns the root of Ray's errors."""
-    import ray
+    with _standing_in({name: _Deferred(name) for name in _UNUSED}):
+        import ray
+        import ray._common.usage.usage_lib
 
     private: Any = ray._private
     logging.getLogger("ray").setLevel(logging.CRITICAL)
@@ -95,6 +123,7 @@ def _import() -> type[Exception]:
     private.utils.set_sigterm_handler = lambda handler: None
     private.worker.listen_error_messages = lambda worker, stopped: None
     private.services.resolve_ip_for_localhost = lambda host: host
+    private.serialization.serialization_addons.apply = lambda context: None  # it would import pydantic
     return ray.exceptions.RayError
 
 
@@ -140,10 +169,11 @@ def driver(address: str, node: Any, code_path: list[str]) -> Iterator[None]:
         yield
     finally:
         leaving = threading.Thread(target=ray.shutdown, name="ray-shutdown", daemon=True)
-        leaving.start()
-        leaving.join(_DISCONNECT_TIMEOUT_S)  # it waits for the head, which may be gone
-        if leaving.is_alive():
-            atexit.unregister(ray.shutdown)
+        no_graphs = SimpleNamespace(_shutdown_all_compiled_dags=lambda: None)  # saves importing ray.dag
+        with _standing_in({"ray.dag.compiled_dag_node": no_graphs}):
+            leaving.start()
+            leaving.join(_DISCONNECT_TIMEOUT_S)  # it waits for the head, which may be gone
+        atexit.unregister(ray.shutdown)
 
 
 PACKAGE = Path(__file__).parents[2]
@@ -151,8 +181,13 @@ PACKAGE = Path(__file__).parents[2]
 
 @functools.cache
 def sources() -> dict[str, bytes]:
-    paths = sorted(path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] != "examples")
-    return {f"{PACKAGE.name}/{path.relative_to(PACKAGE)}": path.read_bytes() for path in paths}
+    found = {}
+    for folder, _, names in os.walk(PACKAGE):  # every command pays for this, and rglob is slower
+        inside = PACKAGE.name + folder.removeprefix(str(PACKAGE))
+        for name in () if inside.startswith(f"{PACKAGE.name}/examples") else names:
+            if name.endswith(".py"):
+                found[f"{inside}/{name}"] = Path(folder, name).read_bytes()
+    return dict(sorted(found.items()))
 
 
 @functools.cache

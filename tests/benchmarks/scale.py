@@ -1,0 +1,127 @@
+"""The real `apply` against simulated agents: 16, then 1,024.
+
+    python -m tests.benchmarks.scale [SECONDS]      (how long to hold the leases; default 600)
+
+Each of the controller's calls is a real Ray call. The simulated agents all live in one actor. They keep
+and pass on leases with the real agent's code, and they start no process.
+"""
+
+import asyncio
+import dataclasses
+import json
+import pickle
+import resource
+import statistics
+import sys
+import threading
+import time
+
+from tests.bed import Bed
+from tests.benchmarks.measure import interleaved, report, verdict
+from tests.fleet.on_bed import playbook
+from tests.support import ROOT
+
+MANY, FEW = 1024, 16
+
+
+class Simulator:
+    def __init__(self, root):
+        sys.path.insert(0, root)
+        self._agents = {}
+
+    async def do(self, packed):
+        name, *call = pickle.loads(packed)
+        return pickle.dumps(await self._agent(name).do(*call))
+
+    def _agent(self, name):
+        from tests.benchmarks.simulated_agent import SimulatedAgent
+
+        if name not in self._agents:
+            self._agents[name] = SimulatedAgent(self._find)
+        return self._agents[name]
+
+    def _find(self, name):
+        agent = self._agents[name]
+        return lambda *call: asyncio.ensure_future(agent.do(*call))
+
+
+def controller(count, path, hold_s):
+    """On n1: `clusterctl apply`, with the cluster's members and the way to them replaced."""
+    from clusterctl.cli import main
+    from clusterctl.fleet import fleet
+
+    calls, real_init = [0], fleet.Fleet.__init__
+
+    def init(self, cluster, agents, *rest):
+        import ray
+
+        from clusterctl.fleet.ray.actor import _send
+
+        options = {"name": "simulator", "lifetime": "detached", "get_if_exists": True}
+        actor = ray.remote(Simulator).options(num_cpus=0, max_concurrency=9999, **options).remote(str(ROOT))
+
+        def send(*args):
+            calls[0] += 1
+            return _send(actor, args)
+
+        agents.name = lambda member: member.name
+        agents.reach = lambda member: lambda *call: send(member.name, *call)
+        agents.retire_others = agents.probe = lambda _: None
+        members = {f"h{n}": dataclasses.replace(cluster.local, name=f"h{n}") for n in range(count)}
+        real_init(self, dataclasses.replace(cluster, members=members), agents, *rest)
+
+    def sample():
+        """From when every host has its job until shortly before the jobs end."""
+        while calls[0] < 2 * count:
+            time.sleep(0.1)
+        time.sleep(3)
+        first = time.process_time(), calls[0]
+        time.sleep(window_s := hold_s - 10)
+        figures["core_percent"] = 100 * (time.process_time() - first[0]) / window_s
+        figures["calls_per_s"] = (calls[0] - first[1]) / window_s
+
+    figures, fleet.Fleet.__init__ = {}, init
+    if hold_s:
+        threading.Thread(target=sample, daemon=True).start()
+    sys.argv = ["clusterctl", "apply", path]
+    status = main.run()
+    print(json.dumps(figures | {"status": status, "mb": resource.getrusage(0).ru_maxrss / 1024}))
+
+
+def apply(bed, count, steps, hold_s=0):
+    path = playbook(bed, *steps, hosts="all")
+    started = time.perf_counter()
+    argv = [sys.executable, "-m", "tests.benchmarks.scale", "controller", count, path, hold_s]
+    done = bed.run("n1", argv, cwd=ROOT, timeout=hold_s + 240)
+    figures = json.loads(done.stdout.splitlines()[-1])
+    assert figures["status"] == 0, done.stdout + done.stderr
+    return figures | {"seconds": time.perf_counter() - started}
+
+
+def main(hold_s):
+    with Bed(1) as bed:
+        bed.up()
+
+        def no_ops(count, steps):
+            return lambda: apply(bed, count, [{"run": ["true"]}] * steps)["seconds"]
+
+        one, six = (
+            interleaved({f"{count} hosts": no_ops(count, steps) for count in (MANY, FEW)}, 3)
+            for steps in (1, 6)
+        )
+        report("an apply of one no-op step, simulated", one, {f"{FEW} hosts": 10})
+        more = {name: [(each - statistics.median(one[name])) / 5 for each in six[name]] for name in one}
+        report("each further step, with the simulator's own time", more, {})
+        held = apply(bed, MANY, [{"run": ["sleep", str(hold_s)]}], hold_s)
+        print(f"a job of {hold_s} s on {MANY} simulated hosts: no lease ran out")
+        print(
+            f"  the whole controller: {held['core_percent']:.1f}% of a core{verdict(held['core_percent'], 10)}"
+        )
+        print(f"  {held['calls_per_s']:.1f} calls a second; {held['mb']:.0f} MB{verdict(held['mb'], 500)}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["controller"]:
+        controller(int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+    else:
+        main(int(sys.argv[1]) if sys.argv[1:] else 600)
