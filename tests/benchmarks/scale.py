@@ -95,28 +95,26 @@ def apply(bed, count, steps, hold_s=0):
     done = bed.run("n1", argv, cwd=ROOT, timeout=hold_s + 240)
     figures = json.loads(done.stdout.splitlines()[-1])
     assert figures["status"] == 0, done.stdout + done.stderr
-    return figures | {"seconds": time.perf_counter() - started}
+    seconds = time.perf_counter() - started
+    steps = bed.clusterctl_json("runs", "show", "last")["steps"]
+    return figures | {"seconds": seconds, "step_s": statistics.median(step["duration_s"] for step in steps)}
 
 
 def main(hold_s):
     with Bed(1) as bed:
         bed.up()
 
-        def no_ops(count, steps):
-            return lambda: apply(bed, count, [{"run": ["true"]}] * steps)["seconds"]
+        def measure(steps, figure):
+            def turn(count):
+                return lambda: apply(bed, count, [{"run": ["true"]}] * steps)[figure]
 
-        one, six = (
-            interleaved({f"{count} hosts": no_ops(count, steps) for count in (MANY, FEW)}, 3)
-            for steps in (1, 6)
-        )
-        report("an apply of one no-op step, simulated", one, {f"{FEW} hosts": 10})
-        more = {name: [(each - statistics.median(one[name])) / 5 for each in six[name]] for name in one}
-        report("each further step, with the simulator's own time", more, {})
+            return interleaved({f"{count} hosts": turn(count) for count in (MANY, FEW)}, rounds=3)
+
+        report("an apply of one no-op step, simulated", measure(1, "seconds"), {f"{FEW} hosts": 10})
+        report("the step alone, with the simulator's time", measure(3, "step_s"), {f"{FEW} hosts": 10})
         held = apply(bed, MANY, [{"run": ["sleep", str(hold_s)]}], hold_s)
         print(f"a job of {hold_s} s on {MANY} simulated hosts: no lease ran out")
-        print(
-            f"  the whole controller: {held['core_percent']:.1f}% of a core{verdict(held['core_percent'], 10)}"
-        )
+        print(f"  the controller: {held['core_percent']:.1f}% of a core{verdict(held['core_percent'], 10)}")
         print(f"  {held['calls_per_s']:.1f} calls a second; {held['mb']:.0f} MB{verdict(held['mb'], 500)}")
 
 
