@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import subprocess
+import time
 
 import pytest
 
 from tests.deploy.kit import Site, column, content, library, tree
-from tests.support import wait_until
+from tests.support import CLUSTERCTL, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -148,3 +150,32 @@ def test_one_rollout_at_a_time_and_undo_of_a_killed_one(site):
     assert len({row["run"] for row in rows}) == 1  # one run made all three rollouts
     assert site.rollout("undo")["steps"][0]["hosts"] == ["n1"]
     assert site.versions() == ["v1"] * 3  # the hosts that it never reached did not go back to v0
+
+
+@pytest.mark.parametrize("pause_s", [0.002, 0.1])
+def test_ctrl_c_pressed_again_and_again_still_rolls_back_and_says_so(site, pause_s):
+    old = column(site.ship("v1"), "release")[0]
+    tree(site.folder, {"hold-n3-v2": ""})
+    argv = [*CLUSTERCTL, "apply", site.playbook(step(site))]
+    controller = site.bed.popen("n1", argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    wait_until((site.folder / "held").exists, 120)
+    while controller.poll() is None:
+        controller.send_signal(signal.SIGINT)
+        time.sleep(pause_s)
+    said = controller.stdout.read()
+    assert site.versions() == ["v1"] * 3, said
+    assert f"n[1-3]: rolled back to {old}" in said and "apply again" in said, said
+    assert site.bed.clusterctl_json("runs", "show", "last", expect=None)["run"] in said.splitlines()[-1], said
+    assert "Traceback" not in said
+
+
+@pytest.mark.parametrize("verb", ["build", "rollout"])
+def test_sigterm_is_heard_while_hosts_are_probed(site, verb):
+    library(site.folder / "v2/libop.so", "int op(void) { return 2; }")
+    tree(site.folder, {"set_env.sh": f"touch {site.folder}/held; sleep 600"})
+    build = {"name": "make", "build": {"name": "op", "source": "v2", "cmake": {}}}
+    controller = site.start(build if verb == "build" else site.step("v2"), source=site.folder / "set_env.sh")
+    wait_until((site.folder / "held").exists, 120)
+    controller.terminate()
+    assert json.loads(controller.communicate(timeout=60)[0])["state"] == "interrupted"
+    assert (controller.returncode, site.versions()) == (130, [None] * 3)

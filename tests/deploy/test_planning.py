@@ -174,3 +174,29 @@ def test_the_first_error(line):
     found.feed("stderr", f"a.cpp:1:1: warning: unused [-Wno-error]\n\x1b[01m{line}\n  context\n".encode())
     found.feed("stderr", b"b.cpp:9:9: error: a later one\nmake: *** [all] Error 2\n")
     assert found.lines() == [line, "  context"]
+
+
+def test_the_rollout_namespace_reaches_every_template_of_the_gate(tmp_path):
+    words = [
+        "{{ rollout.name }} {{ rollout.version }} {{ rollout.wave }}/{{ rollout.waves }}",
+        "{{ rollout.hosts }}",
+    ]
+    check = {
+        "name": "check",
+        "when": "{{ rollout.into != '/opt/n3' }}",
+        "matrix": {"wave": ["{{ rollout.wave }}"]},
+        "cwd": "{{ rollout.current }}",
+        "run": ["echo", *words],
+    }
+    ship = rollout(
+        into="/opt/{{ host.name }}", version="2.0", python="{{ rollout.current }}/py", gate=[check]
+    )
+    ship |= {"env": {"OPS": "{{ rollout.into }}"}, "source": "{{ rollout.current }}/env.sh"}
+    cell = plan_offline(load(playbook(tmp_path, ship)), "n[1-3]").cells[0].action.describe()["gate"][1]
+    (rank,) = cell.action.ranks
+    assert (rank.argv, cell.matrix) == (("echo", "src 2.0 2/2", "n2", "n3"), {"wave": 2})
+    assert (rank.cwd, rank.env["OPS"], rank.source) == (
+        "/opt/n2/current",
+        "/opt/n2",
+        ("/opt/n2/current/env.sh",),
+    )

@@ -192,11 +192,13 @@ def test_a_full_disk_leaves_the_live_release(site):
     site.bed.run("n2", ["cp", "/dev/zero", site.into / "filler"], expect=1)
     site.rollout("undo")
     assert site.bed.run("n2", ["cat", site.into / "current/version"]).stdout == "v0"
+    assert site.rollout("status", "--check")["deployments"][1]["previous"] is None
     site.bed.run("n2", ["rm", site.into / "filler"])
     fill = site.gate('[ $host != n2 ] || cat /dev/zero >"$INTO/filler"')  # going back needs no space
     _, filled = site.ship_each(site.step("v1"), site.step("v3", gate=[fill]))
     assert column(filled, "state") == ["rolled_back"] * 3
     assert site.bed.run("n2", ["cat", site.into / "current/version"]).stdout == "v1"
+    assert [row["state"] for row in site.rollout("status", "--check")["deployments"]] == ["live"] * 3
     site.bed.run("n2", ["umount", site.into])
 
 
@@ -236,3 +238,46 @@ def test_a_real_ascend_vendor_tree_arrives_byte_for_byte(site):
         "n2", ["sh", "-c", script, site.into], env={"ASCEND_CUSTOM_OPP_PATH": "/other"}
     ).stdout
     assert found == f"{site.into}/releases/{shipped['deployments'][0]['release']}/vendors/customize:/other\n"
+
+
+def test_plan_shows_the_waves_that_apply_runs_when_some_hosts_have_the_release(site):
+    tree(site.folder, {"src/version": "built"})
+    steps = [{"name": "copy", "run": ["cp", "version", "{{ build.out }}"]}]
+    build = {
+        "name": "make",
+        "build": {"name": "op", "source": "src", "steps": steps, "builder": "N2.corp.example"},
+    }
+    gate = [{"name": "check", "run": ["test", "-e", "{{ rollout.current }}/version"]}]
+    built = {"name": "op", "rollout": {"artifact": "op", "into": f"{site.into} built", "gate": gate}}
+    playbook = [build, built, site.step("v1", gate=gate)]
+    assert site.apply(*playbook)[0]["builds"][0]["builder"] == "n2"
+    site.path("n3", "current/version").write_text("changed")
+    site.hosts = site.bed.hosts
+    planned = [
+        step["details"] for step in site.bed.clusterctl_json("plan", site.playbook(*playbook))["steps"]
+    ]
+    assert [(each["up_to_date"], each["waves"]) for each in planned[1:]] == [
+        ("n[1-3]", ["n4", "n5"]),
+        ("n[1-2]", ["n3", "n[4-5]"]),
+    ]
+    gated = [[each["hosts"] for each in step["steps"]] for step in site.apply(*playbook)[1:]]
+    assert gated == [[["n4"], ["n5"]], [["n3"], ["n4", "n5"]]]
+
+
+def test_version_names_and_mixed_releases(site, tmp_path):
+    def versions(**options):
+        rows = site.rollout("status", "--check", "--same", **options)["deployments"]
+        return [(row["version"], row["previous_version"]) for row in rows]
+
+    unnamed = site.step("v1")
+    named, newer = (
+        unnamed | {"rollout": unnamed["rollout"] | keys}
+        for keys in ({"version": "1.0"}, {"version": '2 "é"', "from": site.step("v2")["rollout"]["from"]})
+    )
+    done = site.apply(unnamed, named, named, newer | {"hosts": "n2"})
+    assert [step["status"] for step in done] == ["ok", "ok", "unchanged", "ok"]
+    assert versions(expect=1) == [("1.0", None), ('2 "é"', "1.0"), ("1.0", None)]
+    undone = site.rollout("undo", "--textfile", tmp_path / "undo.prom")["steps"][0]
+    assert (undone["hosts"], column(undone, "version")) == (["n2"], ["1.0"])
+    assert f'release="{column(undone, "release")[0]}"' in (tmp_path / "undo.prom").read_text()
+    assert versions() == [("1.0", None)] * 3

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 import threading
@@ -38,6 +37,8 @@ class Matches:
 def check_pattern(text: str) -> str:
     if not text or ".." in text.split("/"):
         raise ValueError(f"'{text}' leaves its folder; write a path without .., or an absolute one")
+    if any("**" in part and part != "**" for part in text.split("/")):
+        raise ValueError(f"'{text}' is not a glob: ** must stand alone, as in logs/**/*.txt")
     return text
 
 
@@ -48,12 +49,12 @@ def find(cwd: str, patterns: Sequence[str], limit_bytes: int, required: bool) ->
     warnings, total_bytes = [], 0
     for pattern in patterns:
         root, rest = _split(cwd, pattern)
-        names = sorted(glob.glob(rest, root_dir=root, recursive=True))  # noqa: PTH207 (it skips dot files)
-        names = [rest] if os.path.lexists(root / rest) else names
-        warnings += [] if names else [f"nothing matches {root / rest}"]
-        for path in (path for name in names for path in _below(root / name)):
+        named = os.path.lexists(root / rest)
+        matched = [root / rest] if named else sorted(root.glob(rest))
+        warnings += [] if matched else [f"nothing matches {root / rest}"]
+        inside = Path(os.path.realpath(root / rest if named else root))
+        for path in (path for each in matched for path in _below(each, inside)):
             name = str(path.relative_to(root))
-            inside = Path(os.path.realpath(root / rest if names == [rest] else root))
             if not (path.is_file() and path.resolve().is_relative_to(inside)):
                 warnings.append(f"left out {path}: it is not a file, or is a link that leaves the folder")
             elif name not in found:
@@ -81,11 +82,11 @@ def _split(cwd: str, pattern: str) -> tuple[Path, str]:
     return Path("/", *path.parts[:start]), "/".join(path.parts[max(start, 1) :]) or "."
 
 
-def _below(path: Path) -> Iterator[Path]:
+def _below(path: Path, inside: Path) -> Iterator[Path]:
     def fail(error: OSError) -> None:
         raise error
 
-    if not path.is_dir():
+    if not (path.is_dir() and path.resolve().is_relative_to(inside)):
         yield path
         return
     for parent, folders, files in os.walk(path, onerror=fail):
