@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from clusterctl.fleet import locks
 from clusterctl.fleet.agent import gpu_users
-from clusterctl.fleet.cluster import Cluster, Member, connect, members
+from clusterctl.fleet.cluster import Cluster, Member, connect, members, slurm
 from clusterctl.fleet.launch import RunningLaunch
 from clusterctl.fleet.links import Answers, Heartbeat, Link, Transport, by_reason, gather
 from clusterctl.fleet.network import Silence
@@ -122,6 +122,7 @@ class Fleet:
         links = {name: self._link(name) for name in launch.hosts}
         addresses = {name: self._hosts[name].ip for name in links}
         job = f"{self._mark}.{next(self._jobs)}"
+        launch = launch if self.shared else slurm.with_rank_variables(launch)
         running = RunningLaunch(launch, job, links, addresses, cancel)
         self._leases_s[job] = launch.lease_s
         self._heartbeat.lease_s = max(self._leases_s.copy().values())  # it holds until the next launch
@@ -131,6 +132,7 @@ class Fleet:
         finally:
             self._heartbeat.watchers.discard(running.watch)
             del self._leases_s[job]
+        outcome = slurm.judged(outcome, cancel)
         once = by_reason((name, text) for name in links for text in self._warnings.pop(name, ()))
         return dataclasses.replace(outcome, warnings=(*outcome.warnings, *once))
 

@@ -58,8 +58,12 @@ def _of_raylet() -> dict[str, str]:
     return _initial(os.environ["RAY_RAYLET_PID"]) if "RAY_RAYLET_PID" in os.environ else {}
 
 
-# PMI and Open MPI variables are there when srun or mpirun started the node, and would misplace our ranks.
-_OUTER_JOB = ("PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_URI", "OMPI_COMM_WORLD_")
+# These are there when srun or mpirun started the node, and would misplace our ranks.
+_OUTER_JOB = (
+    *("PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_URI", "OMPI_COMM_WORLD_"),
+    *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_TASK_PID", "SLURM_CPU_BIND", "SLURM_NPROCS"),
+    *("SLURM_NTASKS", "SLURM_TASKS_PER_NODE", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+)
 
 # Each script's own output goes to stderr, so that stdout is the environment alone.
 SOURCE_SCRIPT = """

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import secrets
-import shutil
 import socket
-import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clusterctl.fleet import network
-from clusterctl.fleet.cluster import credentials, members, membership
+from clusterctl.fleet.cluster import credentials, members, membership, slurm
 from clusterctl.fleet.cluster.members import Member
 from clusterctl.fleet.ray import client
 from clusterctl.fleet.ray.head import Head
-from clusterctl.fleet.ray.node import NodeSpec, RayNode, describe_end
+from clusterctl.fleet.ray.node import NodeSpec, describe_end, temporary_node
 from clusterctl.model import paths
 from clusterctl.model.errors import UnreachableError
 
@@ -31,14 +27,15 @@ class Cluster:
     address: str
     # Those that take work, in natural order: with the dead, without those that left or only control.
     members: Mapping[str, Member]
-    shared: Head | None = None  # None when embedded
+    shared: Head | None = None  # None when the cluster ends with this command
     local: Member | None = None  # this host
 
 
 @contextlib.contextmanager
 def connect(address: str | None) -> Iterator[Cluster]:
     chosen = choose_address(address)
-    with _attached(chosen) if chosen else _embedded() as cluster:
+    nodes = 0 if chosen else slurm.allocation()
+    with _attached(chosen) if chosen else _in_slurm_job(nodes) if nodes else _embedded() as cluster:
         yield cluster
 
 
@@ -95,10 +92,8 @@ def _attached(address: str) -> Iterator[Cluster]:
 
 @contextlib.contextmanager
 def _embedded() -> Iterator[Cluster]:
-    _sweep(paths.runtime_dir())
-    folder = Path(tempfile.mkdtemp(prefix="embedded-", dir=paths.runtime_dir()))
     token = secrets.token_hex(32)
-    with contextlib.closing(RayNode(folder, token, NodeSpec("127.0.0.1", temporary=True))) as node:
+    with temporary_node(token, NodeSpec("127.0.0.1", temporary=True)) as node:
         node.start_gcs()
         with client.loaded(token):
             address = node.await_gcs()
@@ -107,17 +102,23 @@ def _embedded() -> Iterator[Cluster]:
                 yield Cluster(True, address, members.latest(nodes))
 
 
-def _sweep(runtime_dir: Path) -> None:
-    """Remove folders whose keeper was killed along with its controller, as a scheduler does it."""
-    for folder in runtime_dir.glob("embedded-*"):
-        with contextlib.suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                if time.time() - folder.stat().st_mtime > 600:  # a new one is not locked yet
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder)
-            finally:
-                os.close(descriptor)
+@contextlib.contextmanager
+def _in_slurm_job(count: int) -> Iterator[Cluster]:
+    """The head's own raylet takes no work: this host may be a login node, or have only part of the job."""
+    token = secrets.token_hex(32)
+    with contextlib.ExitStack() as stack:
+        stack.callback(slurm.remove_idle_runtime_dir)
+        step = stack.enter_context(contextlib.closing(slurm.SrunStep(count)))
+        node = stack.enter_context(temporary_node(token, NodeSpec(step.head_ip(), temporary=True)))
+        stack.callback(step.close)  # the nodes go before their head
+        node.start_gcs()
+        stack.enter_context(client.loaded(token))
+        address = node.await_gcs()
+        head = node.start_raylet(address)
+        step.join(address, token)
+        own, *others = sorted(head.nodes(), key=lambda each: not each.is_head_node)
+        stack.enter_context(client.driver(address, own, code_path=[str(client.PACKAGE.parent)]))
+        yield Cluster(False, address, members.latest(others))
 
 
 def _local_node(nodes: list[Any], address: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import fcntl
 import importlib.util
 import json
 import os
@@ -11,6 +12,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, field
@@ -21,6 +23,7 @@ from clusterctl.fleet import network
 from clusterctl.fleet.agent import environment
 from clusterctl.fleet.ray import client
 from clusterctl.fleet.ray.head import Head
+from clusterctl.model import paths
 from clusterctl.model.errors import UnreachableError, WorkError
 
 T = TypeVar("T")
@@ -150,6 +153,25 @@ class RayNode:
             if time.monotonic() > deadline:
                 raise UnreachableError(f"Ray did not start: {what} was not ready in {_START_TIMEOUT_S} s")
             time.sleep(period_s)
+
+
+def temporary_node(token: str, spec: NodeSpec) -> contextlib.closing[RayNode]:
+    _sweep(paths.runtime_dir())
+    folder = Path(tempfile.mkdtemp(prefix="embedded-", dir=paths.runtime_dir()))
+    return contextlib.closing(RayNode(folder, token, spec))
+
+
+def _sweep(runtime_dir: Path) -> None:
+    """Remove folders whose keeper was killed along with its controller, as a scheduler does it."""
+    for folder in runtime_dir.glob("embedded-*"):
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                if time.time() - folder.stat().st_mtime > 600:  # a new one is not locked yet
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
+            finally:
+                os.close(descriptor)
 
 
 def describe_end(folder: Path) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import stat
 import subprocess
@@ -220,30 +219,6 @@ def test_the_systemd_units_commands_stay_and_report_how_they_ended(bed):
     assert head.wait(60) == 0
     assert bed.processes("n1") == bed.processes("n2") == []
     assert not (bed.home / "hosts/n1/cluster.json").exists()
-
-
-def test_the_slurm_script_under_a_simulated_srun(bed, tmp_path):
-    bed.start_sshd()
-    srun = tmp_path / "srun"  # one task a host, with the caller's environment, each stopped when srun is
-    srun.write_text(
-        "#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\n"
-        f"export -p >{tmp_path}/env; printf '%q ' \"$@\" >{tmp_path}/task\n"
-        "for host in n1 n2; do\n"
-        f'  ssh -n $host ". {tmp_path}/env; export SLURMD_NODENAME=$host; echo \\$\\$ >{tmp_path}/$host;'
-        f' exec $(cat {tmp_path}/task)" &\n'
-        "done\n"
-        f"trap 'for host in n2 n1; do ssh -n $host kill $(cat {tmp_path}/$host); done; wait' TERM\nwait\n"
-    )
-    srun.chmod(0o755)
-    env = {
-        "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "SLURM_JOB_ID": 12345,
-        "SLURMD_NODENAME": "n1",
-        "SLURM_JOB_NUM_NODES": 2,
-    }
-    done = bed.run("n1", ["bash", ROOT / "playbooks/deploy/slurm.sbatch", playbook(tmp_path)], env=env)
-    assert "n2 | n2" in done.stdout
-    assert not [each for host in bed.hosts for each in bed.processes(host) if "ssh" not in each.name]
 
 
 @pytest.mark.parametrize(

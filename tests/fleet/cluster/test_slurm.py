@@ -1,0 +1,128 @@
+"""clusterctl inside jobs of a real Slurm."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+
+from tests.fleet.cluster.slurm_bed import NOBODY, SlurmBed
+from tests.support import ROOT, need, wait_until
+
+pytestmark = pytest.mark.slow
+
+SHOW = (
+    "echo $RANK $SLURM_PROCID $SLURM_LOCALID $SLURM_NODEID $SLURM_NTASKS $(hostname) $(id -u) >>$HOME/ranks"
+)
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with SlurmBed() as bed:
+        yield bed.start()
+
+
+def playbook(bed, *steps):
+    (bed.work / "p.yaml").write_text(json.dumps({"steps": steps}, default=str))
+    return bed.work / "p.yaml"
+
+
+def taken(bed, uid=0):
+    path = bed.work / f"{uid}/ranks"
+    lines = sorted(path.read_text().splitlines())
+    path.unlink()
+    return lines
+
+
+def nothing_is_left(bed):
+    try:
+        wait_until(lambda: not bed.leftovers(), 30)
+    finally:
+        assert bed.leftovers() == []
+
+
+@pytest.mark.parametrize("uid", [0, NOBODY], ids=["root", "a plain user"])
+def test_a_plain_apply_uses_the_allocation_and_leaves_nothing(slurm, uid):
+    bench = {"collective": "all_reduce", "tool": "mpi", "sizes": {"from": "1K", "to": "1K"}}
+    steps = [{"name": "show", "shell": SHOW}, {"name": "mpi", "bench": bench}]
+    path = playbook(slurm, {"name": "all", "ranks": {"per_host": "auto"}, "steps": steps})
+    job = slurm.sbatch("-N3", "--ntasks-per-node=2", "--wrap", f"clusterctl apply {path}", uid=uid)
+    state, log = slurm.finish(job)
+    assert state == "COMPLETED" and not re.search(r"srun|slurmstepd|error:|Traceback", log), log
+    assert taken(slurm, uid) == [f"{n} {n} {n % 2} {n // 2} 6 n{n // 2 + 1} {uid}" for n in range(6)]
+    nothing_is_left(slurm)
+
+
+def test_the_script_with_a_short_export_list_passes_on_a_failure(slurm):
+    path = playbook(slurm, {"name": "fail", "shell": "[ $(hostname) != n2 ]"})
+    job = slurm.sbatch(
+        "-N2", "--export=PATH,HOME,CLUSTERCTL_RUNTIME_DIR", ROOT / "playbooks/deploy/slurm.sbatch", path
+    )
+    state, log = slurm.finish(job)
+    assert state == "FAILED" and "n2" in log and "srun" not in log, log
+    nothing_is_left(slurm)
+
+
+def test_from_a_login_node_ranks_stay_within_the_jobs_cpus_and_gpus(slurm):
+    need(len(os.sched_getaffinity(0)) > 1, "needs two CPUs")
+    words, options = slurm.user()
+    other = slurm.sbatch("-wgpu2", "--gpus=1", "--wrap", "sleep 600")
+    cpus = "$(taskset -cp $$ | cut -d: -f2)"
+    show = f"echo $(hostname) {cpus} $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK >>$HOME/ranks"
+    path = playbook(slurm, {"name": "show", "ranks": {"per_host": "slots"}, "shell": show})
+    wait_until(lambda: slurm.states()[1][0] == "mixed")
+    flags = ["-wgpu[2-3]", "--ntasks=3", "--cpus-per-task=1", "--gpus-per-task=1"]
+    slurm.run("n1", [*words, "salloc", *flags, "clusterctl", "apply", path], **options)
+    slurm.run("n1", ["scancel", other])
+    assert taken(slurm) == ["n2 1 1 1", "n3 0 0,1 1", "n3 1 0,1 1"]
+    nothing_is_left(slurm)
+
+
+def test_hosts_still_choose_and_a_task_of_srun_stays_on_its_own_host(slurm):
+    path = playbook(slurm, {"name": "show", "ranks": {"per_host": 1}, "shell": SHOW})
+    script = f"clusterctl apply {path} --hosts slurm_node=gpu2 && srun clusterctl apply {path}"
+    state, log = slurm.finish(slurm.sbatch("-N2", "--wrap", script))
+    assert state == "COMPLETED", log
+    assert taken(slurm) == [f"0 0 0 0 1 {host} 0" for host in ("n1", "n2", "n2")]
+
+
+def test_a_running_cluster_wins(slurm):
+    script = (
+        "clusterctl up --ip $(hostname -I) >/dev/null; clusterctl exec hostname; clusterctl down >/dev/null"
+    )
+    assert slurm.finish(slurm.sbatch("-N2", "--wrap", script)) == ("COMPLETED", "n1 | n1\n")
+    slurm.run("n1", ["sh", "-c", 'rm -r "$0"/0/.local "$1"/run-0', slurm.work, slurm.folder / "local/tmp"])
+
+
+def test_a_node_that_cannot_start_fails_the_job_at_once(slurm):
+    blocked = slurm.path("n2", slurm.private / "run")
+    blocked.touch()
+    script = f"CLUSTERCTL_RUNTIME_DIR={slurm.private}/run clusterctl exec true"
+    state, log = slurm.finish(slurm.sbatch("-N2", "--wrap", script))
+    blocked.unlink()
+    assert state == "FAILED" and "cannot start on the nodes of Slurm job" in log and "gpu2: " in log, log
+    nothing_is_left(slurm)
+
+
+@pytest.mark.parametrize("why", ["it was cancelled", "it reached its time limit"])
+def test_when_slurm_ends_the_job_no_host_is_accused(slurm, why):
+    program = "import mpi4py.MPI, time; print('ready', flush=True); time.sleep(600)"
+    step = {
+        "name": "work",
+        "ranks": {"per_host": 2, "launcher": "mpi"},
+        "run": [sys.executable, "-c", program],
+    }
+    job = slurm.sbatch("-N3", ROOT / "playbooks/deploy/slurm.sbatch", playbook(slurm, step | {"retries": 2}))
+    wait_until(lambda: "| ready" in slurm.log(job), 120, "the ranks")
+    shorten = ["scontrol", "update", f"JobId={job}", "EndTime=now+1"]
+    slurm.run("n1", ["scancel", job] if "cancelled" in why else shorten)
+    _, log = slurm.finish(job)
+    assert f"Slurm ended job {job}: {why}" in log and not re.search(r"lost|killed|attempt|Traceback", log), (
+        log
+    )
+    _, options = slurm.user()
+    run = json.loads(slurm.clusterctl("runs", "show", "last", "--json", expect=None, **options).stdout)
+    assert (run["status"], run["error"]) == ("interrupted", f"Slurm ended job {job}: {why}")
+    assert "failed" not in [each["status"] for each in run["steps"][0]["outcomes"]]
+    nothing_is_left(slurm)
