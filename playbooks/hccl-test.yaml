@@ -4,12 +4,14 @@
 version: 1
 name: hccl-test
 vars:
-  toolkit: /usr/local/Ascend/ascend-toolkit
+  toolkit: /usr/local/Ascend/ascend-toolkit # newer releases: /usr/local/Ascend/cann
   collectives: [all_reduce, all_gather, reduce_scatter, alltoall]
   max_size: 1G
   min_busbw: "" # at max_size
 source: "{{ vars.toolkit }}/set_env.sh"
 env:
+  PATH:
+    prepend: ["{{ vars.toolkit }}/tools/hccl_test/bin", "{{ vars.toolkit }}/latest/tools/hccl_test/bin"]
   HCCL_BUFFSIZE: 2048 # in MB; the default of 200 holds large messages back
   HCCL_CONNECT_TIMEOUT: 600 # in seconds; large jobs outlast the default of 120
 steps:
@@ -18,7 +20,6 @@ steps:
     keep_going: true
     bench:
       tool: hccl_test
-      path: "{{ vars.toolkit }}/latest/tools/hccl_test/bin"
       collective: "{{ matrix.collective }}"
       dtype: float32
       sizes: {from: 8K, to: "{{ vars.max_size }}"}

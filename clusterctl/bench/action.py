@@ -1,22 +1,24 @@
 """A planned benchmark, and how it is run and judged."""
 
+import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from clusterctl.bench.choice import Choice
-from clusterctl.bench.expect import Bound, References, Share, evaluate
+from clusterctl.bench.expect import Bound, References, Share, between_hosts, evaluate
 from clusterctl.bench.formulas import Sweep
 from clusterctl.bench.logs.verdict import Planned
 from clusterctl.bench.logs.watch import Watch
 from clusterctl.bench.repeat import merge
-from clusterctl.model.errors import WorkError
-from clusterctl.model.hosts import fold
 from clusterctl.model.launch import Launch, Output, Rank
+from clusterctl.model.records import StepStatus
 from clusterctl.model.result import Result
 from clusterctl.model.units import format_size
 from clusterctl.plan.failure import explain
 from clusterctl.plan.verb import Done, Runner
+
+PREFLIGHT = "clusterctl.checks.preflight:before_benchmark"  # by name, since checks/ imports bench/
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +27,7 @@ class BenchAction:
     choice: Choice
     planned: Planned
     collective: str
-    sizes: Sweep  # iterate it for the sizes in bytes
+    sizes: Sweep
     repeat: int
     bounds: tuple[Bound, ...]
     step: str  # with `matrix` and `baseline`, it names the saved baseline
@@ -70,7 +72,10 @@ class BenchAction:
         results: list[Result] = []
         failure = None
         with runner.exclusive(self.launch.hosts):
-            notes = self._caveats(runner)
+            notes = [
+                f"host memory was measured, not the accelerators: {self.choice.why}"
+            ] * self.choice.fallback
+            notes += pkgutil.resolve_name(PREFLIGHT)(runner.fleet, self.launch.hosts, runner.force)
             while len(results) < self.repeat and (not results or runner.sleep(0)):
                 result, failure = self._measure(runner, len(results) + 1)
                 results.append(result)
@@ -85,19 +90,9 @@ class BenchAction:
             error = f"the result is invalid: {result.reasons[0]}" if own else failure
         else:
             error = "\n".join(check.message for check in checks if not check.passed)
-        return Done("failed" if error else "ok", error or None, result, checks, self.ceiling)
-
-    def _caveats(self, runner: Runner) -> list[str]:
-        notes = [f"host memory was measured, not the accelerators: {self.choice.why}"] * self.choice.fallback
-        if users := runner.fleet.gpu_users(self.launch.hosts):
-            first = next(iter(users))
-            busy = f"other processes use the GPUs of {fold(users)} ({first}: {', '.join(users[first][:4])})"
-            if not runner.force:
-                raise WorkError(
-                    busy, hint="they would spoil the figures and be slowed; --force measures anyway"
-                )
-            notes.append(busy)
-        return notes
+        figures, bounds = between_hosts(self.bounds, result)
+        status: StepStatus = "failed" if error else "ok"
+        return Done(status, error or None, result, checks, self.ceiling, figures=figures, bounds=bounds)
 
     def _measure(self, runner: Runner, number: int) -> tuple[Result, str | None]:
         watch = Watch(self.tool, self.device, self.planned)

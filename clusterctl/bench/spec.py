@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from clusterctl.bench.expect import Bound, Metric, Share
 from clusterctl.bench.formulas import Collective, canonical
+from clusterctl.bench.tools import TOOLS
+from clusterctl.model.errors import suggest
 from clusterctl.model.units import format_size, parse_bandwidth, parse_duration
 from clusterctl.playbook.fields import Size, Spec, Text, Whole, Words, parsed
 
 MAX_SIZE_BYTES = 1 << 40
-_SHARE = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*%\s+of\s+(?:the\s+)?(baseline|ceiling)")
+_SHARE = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*%\s+of\s+(?:the\s+)?(baseline|ceiling|median host)")
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32", "double": "float64", "bf16": "bfloat16"} | {
     f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)
 }
@@ -26,7 +28,7 @@ def _or_share(parse: Callable[[str], float], references: tuple[str, ...]) -> Bef
         if not share or share[2] not in references:
             forms = " or ".join(f"'95% of the {each}'" for each in references)
             raise ValueError(f"'{text}' is not a percentage of anything known; write {forms}")
-        return Share(float(share[1]), "baseline" if share[2] == "baseline" else "ceiling")
+        return Share(float(share[1]), cast(Any, share[2]))
 
     return parsed(read)
 
@@ -50,14 +52,20 @@ def _one_size(value: Any) -> Any:
     return {"from": value, "to": value} if isinstance(value, str | int) else value
 
 
+def _tool(name: str) -> str:
+    if name != "auto" and name not in TOOLS:
+        raise ValueError(f"'{name}' is not one of the tools; {suggest(name, ['auto', *TOOLS])}")
+    return name
+
+
 def _or(other: dict[str, Any]) -> Callable[[dict[str, Any]], None]:
     """Widen a field's schema by the short form that its validator takes."""
     return lambda schema: schema["anyOf"].append(other)
 
 
 _TEXT = WithJsonSchema({"type": "string", "title": "figure or percentage"})
-Speed = Annotated[float | Share, _or_share(parse_bandwidth, ("baseline", "ceiling")), _TEXT]
-Latency = Annotated[float | Share, _or_share(_microseconds, ("baseline",)), _TEXT]
+Speed = Annotated[float | Share, _or_share(parse_bandwidth, ("baseline", "ceiling", "median host")), _TEXT]
+Latency = Annotated[float | Share, _or_share(_microseconds, ("baseline", "median host")), _TEXT]
 Bytes = Annotated[Size, Field(ge=1, le=MAX_SIZE_BYTES)]
 
 
@@ -76,7 +84,7 @@ class _Limits(Spec):
 
 
 class BandwidthBound(_Limits):
-    """A bound on a bandwidth: 200GB/s, 400Gb/s, `95% of the baseline` or `80% of the ceiling`."""
+    """A bound on a bandwidth: 200GB/s, 400Gb/s, or 95% of the `baseline`, `ceiling` or `median host`."""
 
     min: Speed | None = Field(None, description="The least that passes.")
     max: Speed | None = Field(None, description="The most that passes.")
@@ -160,7 +168,12 @@ class Program(Spec):
     )
     python: Text | None = Field(
         None,
-        description="The interpreter of a built-in tool. Default: python3 for torch, clusterctl's for mpi.",
+        description="The interpreter of a built-in tool. Default: python3 for torch, else clusterctl's.",
+    )
+    library: Text | None = Field(
+        None,
+        description="For the nccl and hccl tools: the library's file or folder on each host. Default: the "
+        "loader's, then the usual install folders, then the vendors' wheels.",
     )
     args: Words = Field((), description="More flags for the tool, after those that the other keys give.")
 
@@ -172,8 +185,10 @@ class BenchSpec(Program):
         Collective,
         parsed(lambda text: canonical(text) or text),
     ] = Field("all_reduce", description="What to measure.")
-    tool: Literal["auto", "nccl-tests", "rccl-tests", "hccl_test", "osu", "torch", "mpi"] = Field(
-        "auto", description="`auto` goes by the hosts' accelerator and what is installed, and says why."
+    tool: Annotated[str, parsed(_tool)] = Field(
+        "auto",
+        description="`auto` goes by the hosts' accelerator and what is installed, and says why.",
+        json_schema_extra=lambda schema: schema.update(enum=["auto", *TOOLS]),
     )
     sizes: Annotated[Sizes, BeforeValidator(_one_size)] | None = Field(
         None, description="A sweep, or one size.", json_schema_extra=_or({"type": ["string", "integer"]})
@@ -202,3 +217,7 @@ class BenchSpec(Program):
         1, description="Launch it this many times, and report medians and their spread."
     )
     expect: Expect | None = Field(None, description="Bounds that the result must meet for the step to pass.")
+
+    @property
+    def baseline(self) -> str:
+        return self.expect.baseline if self.expect else "default"

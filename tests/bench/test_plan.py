@@ -1,6 +1,7 @@
 """A declaration to each tool's command, and the choice of tool. Topology files stand in for GPUs."""
 
 import ast
+import shutil
 import sys
 from types import SimpleNamespace
 from typing import get_args
@@ -12,8 +13,10 @@ from clusterctl.bench.formulas import COLLECTIVES
 from clusterctl.bench.spec import BenchSpec
 from clusterctl.bench.tools import TOOLS
 from clusterctl.model.errors import InputError
+from clusterctl.model.result import Result
 from clusterctl.plan.hosts import OfflineInventory
 from clusterctl.plan.planner import Planner
+from clusterctl.plan.scope import CellScope
 from clusterctl.playbook.hosts import parse_hosts
 from clusterctl.run.run import load
 from tests.plan.planning import plan, ranks, write
@@ -63,6 +66,13 @@ def playbook(bench, modifiers=""):
             "env",
             "/b/py <clusterctl>/node/torch_bench.py all_reduce -b 1024 -e 1024 -f 2 --backend nccl -n8",
         ),
+        (
+            "{library: /opt/l, sizes: 1K, dtype: bf16, args: [-o, max]}",
+            AMD,
+            "env",
+            "python3 <clusterctl>/node/nccl_bench.py all_reduce -b 1024 -e 1024 -f 2 -d bfloat16"
+            " --device rocm --library=/opt/l -o max",
+        ),
         ("\"{{ {'tool': 'osu', 'path': '/o', 'sizes': 8} }}\"", None, "mpi", "/o/osu_allreduce -m 8:8 -c"),
     ],
 )
@@ -76,7 +86,7 @@ def test_command(tmp_path, bench, file, launcher, command):
     [
         ("{colective: x}", "did you mean 'collective'"),
         ("{collective: allreduse}", "did you mean 'all_reduce'"),
-        ("{tool: nccl}", "is not one of"),
+        ("{tool: ncl}", "is not one of"),
         ("{sizes: {from: 1G, to: 1M}}", "is above `to`"),
         ("{sizes: {from: 0}}", "greater than or equal to 1"),
         ("{sizes: {factor: 2, step: 1M}}", "not both"),
@@ -91,6 +101,8 @@ def test_command(tmp_path, bench, file, launcher, command):
         ("{tool: hccl_test, collective: sendrecv}", "hccl_test has no sendrecv"),
         ("{tool: mpi, dtype: half}", "has no float16"),
         ("{tool: mpi, path: /x}", "built in"),
+        ("{tool: nccl, path: /x}", "`library` its library"),
+        ("{tool: torch, library: /x}", "takes no `library`"),
         ("{tool: osu, sizes: {factor: 4}}", "only double"),
         ("{tool: osu, warmup: 0}", "warm-up of 0"),
         ("{tool: nccl-tests, args: [--maxbytes=8G]}", "cannot hold --maxbytes"),
@@ -106,7 +118,7 @@ def test_mistake(tmp_path, bench, words):
 
 
 def test_the_schema_offers_every_tool_and_collective():
-    assert set(get_args(BenchSpec.model_fields["tool"].annotation)) == {"auto", *TOOLS}
+    assert set(BenchSpec.model_json_schema()["properties"]["tool"]["enum"]) == {"auto", *TOOLS}
     assert get_args(BenchSpec.model_fields["collective"].annotation) == COLLECTIVES
 
 
@@ -122,11 +134,24 @@ def test_a_tool_s_own_flags_can_choose_the_device(tmp_path, bench, device):
     assert plan(tmp_path, playbook(bench), topology=NVIDIA)[0].action.device == device
 
 
-def test_the_torch_worker_stands_alone_on_old_pythons():
-    tree = ast.parse((ROOT / "clusterctl/node/torch_bench.py").read_text(), feature_version=(3, 7))
+@pytest.mark.parametrize(
+    ("name", "python", "needs"),
+    [
+        ("sweep", (3, 7), set()),
+        ("torch_bench", (3, 7), {"torch", "sweep"}),
+        ("rendezvous", (3, 8), set()),
+        ("gpu_libraries", (3, 8), set()),
+        ("nccl_bench", (3, 8), {"gpu_libraries", "rendezvous", "sweep"}),
+    ],
+)
+def test_workers_run_without_clusterctl_on_old_pythons(name, python, needs):
+    tree = ast.parse((ROOT / f"clusterctl/node/{name}.py").read_text(), feature_version=python)
+    for node in tree.body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = []
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     modules = {getattr(node, "module", node.names[0].name).partition(".")[0] for node in imports}
-    assert modules - sys.stdlib_module_names == {"torch"}
+    assert modules - sys.stdlib_module_names == needs
 
 
 def test_environment(tmp_path):
@@ -150,49 +175,70 @@ def test_a_size_outside_the_sweep_is_warned_of(tmp_path):
     assert "1G, which is not in the sweep" in cell.warnings[0]
 
 
+ANSWERS = {
+    "python3": "cpu cuda rocm",
+    "with-library/python3": "loaded",
+    "with-both/python3": "cuda rocm loaded",
+}
+
+
 @pytest.fixture
-def gpu_hosts(tmp_path):
+def gpu_hosts(tmp_path, monkeypatch):
     """Plan for two hosts with GPUs. Their look-ups are real, in tmp_path/<host>, which is their PATH."""
 
-    def planned(bench, installed):
-        for name in installed:
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text("#!/bin/sh\necho cpu cuda\n")
-            (tmp_path / name).chmod(0o755)
-        inventory = OfflineInventory(parse_hosts("a,b"), NVIDIA)
+    def planned(bench, installed, file=NVIDIA, baseline=None):
+        for host, name in (each.split("/", 1) for each in installed):
+            program = tmp_path / host / name.rpartition("/")[2]
+            program.parent.mkdir(exist_ok=True)
+            program.write_text(f"#!/bin/sh\necho {ANSWERS.get(name)}\n")
+            program.chmod(0o755)
+        inventory = OfflineInventory(parse_hosts("a,b"), file)
         inventory.fleet = SimpleNamespace(
-            call=lambda look, asked: {host: look(*args) for host, args in asked.items()}
+            each=lambda look, asked: SimpleNamespace(all=lambda: {host: look(*asked[host]) for host in asked})
         )
+        result = baseline and Result(*baseline, "all_reduce", 16, "valid")
+        monkeypatch.setattr(CellScope, "baseline", lambda *_: SimpleNamespace(result=result))
         text = playbook(bench, f"env: {{PATH: '{tmp_path}/{{{{ host.name }}}}'}}")
         return Planner(load(write(tmp_path, text), ()), inventory, "run").plan().cells[0]
 
     return planned
 
 
+TESTS, BOTH = ["a/all_reduce_perf", "b/all_reduce_perf"], ["a/with-both/python3", "b/with-both/python3"]
+
+
 @pytest.mark.parametrize(
-    ("installed", "tool", "device", "why"),
+    ("installed", "file", "tool", "device", "why"),
     [
-        (
-            ["a/all_reduce_perf", "b/all_reduce_perf", "a/python3"],
-            "nccl-tests",
-            "cuda",
-            "NVIDIA GPUs and all_reduce_perf",
-        ),
-        (
-            ["a/all_reduce_perf", "a/python3", "b/python3"],
-            "torch",
-            "cuda",
-            "all_reduce_perf is not installed on b",
-        ),
-        (["a/python3"], "mpi", "cpu", "no torch for cuda was found on b"),
+        (TESTS + BOTH, NVIDIA, "nccl-tests", "cuda", "NVIDIA GPUs and all_reduce_perf"),
+        (["a/all_reduce_perf", *BOTH], NVIDIA, "nccl", "cuda", "there is no all_reduce_perf on b"),
+        (["a/with-both/python3", "b/python3"], NVIDIA, "torch", "cuda", "no usable libnccl.so.2 on b"),
+        (["a/python3"], NVIDIA, "mpi", "cpu", "libnccl.so.2 on a,b, and there is no torch for cuda on b"),
+        (BOTH, AMD, "torch", "rocm", "ROCm GPUs and torch for rocm"),
+        (["a/with-library/python3", "b/with-both/python3"], AMD, "nccl", "rocm", "no torch for rocm on a"),
     ],
 )
-def test_auto_says_why(gpu_hosts, installed, tool, device, why):
-    cell = gpu_hosts("{tool: auto}", installed)
+def test_auto_says_why(gpu_hosts, installed, file, tool, device, why):
+    cell = gpu_hosts("{tool: auto}", installed, file)
     described = cell.action.describe()
     assert (described["tool"], described["device"]) == (tool, device)
     assert why in described["why"]
     assert any("MEASURING HOST MEMORY" in each for each in cell.warnings) == (tool == "mpi")
+
+
+@pytest.mark.parametrize(
+    ("baseline", "installed", "tool", "warning"),
+    [
+        (("torch", "cuda"), TESTS + BOTH, "torch", ""),
+        (("nccl", "cuda"), TESTS + BOTH, "nccl", ""),
+        (("mpi", "cpu"), BOTH, "nccl", ""),
+        (("nccl-tests", "cuda"), BOTH, "nccl", "measured with nccl-tests, but there is no all_reduce_perf"),
+    ],
+)
+def test_auto_keeps_the_tool_of_the_baseline(gpu_hosts, baseline, installed, tool, warning):
+    cell = gpu_hosts("{expect: {busbw: {min: 95% of the baseline}}}", installed, baseline=baseline)
+    assert cell.action.tool == tool
+    assert warning in " ".join(cell.warnings)
 
 
 @pytest.mark.parametrize(
@@ -201,8 +247,19 @@ def test_auto_says_why(gpu_hosts, installed, tool, device, why):
         ("{expect: {wrong: {max: 0}}}", "never falls back to host memory"),
         ("{tool: nccl-tests}", "there is no all_reduce_perf on b"),
         ("{python: python3}", "there is no python3 with a torch for cuda on"),
+        ("{library: /opt/none}", "there is no usable libnccl.so.2 on a,b"),
     ],
 )
 def test_a_missing_tool_stops_the_plan(gpu_hosts, bench, words):
     with pytest.raises(InputError, match=words):
         gpu_hosts(bench, ["a/all_reduce_perf"])
+
+
+@pytest.mark.parametrize("layout", ["tools", "latest/tools"])
+def test_the_hccl_playbook_finds_its_programs_in_either_layout_of_cann(tmp_path, layout):
+    program = tmp_path / layout / "hccl_test/bin/all_reduce_test"
+    program.parent.mkdir(parents=True)
+    program.touch(0o755)
+    text = (ROOT / "playbooks/hccl-test.yaml").read_text()
+    [rank, *_] = plan(tmp_path, text, f"toolkit={tmp_path}")[0].action.ranks
+    assert shutil.which(rank.argv[0], path=rank.env["PATH"].around(None)) == str(program)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from clusterctl.bench.formulas import Sweep
-from clusterctl.model.launch import Launcher
+from clusterctl.model.launch import Launch, Launcher, Rank
 
 DEVICES = {"nvidia": "cuda", "amd": "rocm", "hygon": "rocm", "ascend": "npu"}
 
@@ -23,29 +23,39 @@ class Request:
     warmup: int | None = None
     check: bool = True
     args: tuple[str, ...] = ()
+    library: str | None = None
+    hidden_gpus: bool = False  # each rank is shown its own device alone
+    timeout_s: float | None = None
 
 
-def _as_asked(request: Request) -> Sweep:
-    return request.sweep
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Arguments for an interpreter, which then prints `answer` if it has what a worker needs."""
 
-
-def _one(_: Sequence[str]) -> int:
-    return 1
+    args: tuple[str, ...]
+    answer: str
+    needed: str  # in words
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
     name: str
     launcher: Launcher
-    programs: Mapping[str, str]  # by collective; a built-in tool's is its worker in clusterctl/node
+    programs: Mapping[str, str]  # by collective; empty where a worker does it all
     dtypes: Mapping[str, str]  # our names to the tool's
     flags: Callable[[Request], list[str]]  # raises ValueError for what the tool cannot do
     sweep_flags: tuple[str, ...]  # those that `args` may not hold, since the verdict goes by `sizes`
     device: str | None = None  # None: it depends on the host or on the arguments
-    builtin: bool = False
+    worker: str | None = None  # a program in clusterctl/node
+    probe: Callable[[str, str, str | None], Probe] | None = None  # from the worker's path, device and library
     folders: tuple[str, ...] = ()  # where it is usually installed, besides PATH
-    sweep: Callable[[Request], Sweep] = _as_asked  # the sizes that it will report
-    ranks_per_process: Callable[[Sequence[str]], int] = _one
+    sweep: Callable[[Request], Sweep] = lambda request: request.sweep  # the sizes that it will report
+    ranks_per_process: Callable[[Sequence[str]], int] = lambda args: 1
+    environment: Callable[[Rank, Launch], Mapping[str, str]] = lambda rank, launch: {}  # the playbook's wins
+
+    @property
+    def builtin(self) -> bool:
+        return not any(self.programs.values())
 
 
 def option(args: Sequence[str], short: str | None, long: str) -> str | None:
