@@ -40,6 +40,7 @@ class _Reported(click.Command):
 @options.skip_unreachable_option
 @options.wait_option
 @options.force_option
+@options.fabric_option
 @click.option("--detach", is_flag=True, help="Print the run's id, and let it go on without this terminal.")
 @click.option(
     "--every",

@@ -48,6 +48,9 @@ wait_option = click.option(
     help="How long to wait for hosts that another run benchmarks.",
 )
 force_option = click.option("--force", is_flag=True, help="Benchmark hosts whose GPUs run other processes.")
+fabric_option = click.option(
+    "--fabric", type=FILE, help="A fabric description, in place of the playbook's `fabric`."
+)
 verbose_option = click.option(
     "-v", "--verbose", is_flag=True, help="Also show each rank's CPUs, GPU and NICs."
 )

@@ -102,9 +102,10 @@ def _report(store: Store, run: RunRecord, as_json: bool) -> int:
 
 @click.command("cancel")
 @click.argument("ref", metavar="RUN", shell_complete=options.complete_run)
+@click.option("--force", is_flag=True, help="As a second Ctrl-C: no grace, and no `always` steps.")
 @options.address_option
 @json_option
-def cancel_command(ref: str, address: str | None, as_json: bool) -> None:
+def cancel_command(ref: str, force: bool, address: str | None, as_json: bool) -> None:
     """Stop a run as Ctrl-C would, from any host of the cluster.
 
     Its ranks get their `stop` signal and grace, and then its `always` steps run.
@@ -114,7 +115,7 @@ def cancel_command(ref: str, address: str | None, as_json: bool) -> None:
       clusterctl runs cancel ww8v7rcztt
     """
     with Store() as store:
-        answer = control.cancel(store, ref, address)
+        answer = control.cancel(store, ref, address, force=force)
     if as_json:
         print_json(answer)
     else:

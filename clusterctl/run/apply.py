@@ -22,9 +22,11 @@ from clusterctl.run.run import Options, Run, open_run
 PLANNED_RUN_ID = "<run>"
 
 
-def plan_offline(playbook: Playbook, hosts: str | None = None, topology: Path | None = None) -> Plan:
+def plan_offline(
+    playbook: Playbook, hosts: str | None = None, topology: Path | None = None, fabric: Path | None = None
+) -> Plan:
     only = parse_hosts(hosts) if hosts is not None else None
-    return Planner(playbook, OfflineInventory(only, topology), PLANNED_RUN_ID).plan()
+    return Planner(playbook, OfflineInventory(only, topology), PLANNED_RUN_ID, fabric=fabric).plan()
 
 
 def rehearse(playbook: Playbook) -> None:

@@ -1,13 +1,14 @@
 """Runs seen from outside their process: what runs now, waiting for one, and cancelling it.
 
 A request to cancel goes two ways: as a file in the run's folder, for whoever shares the store, and as a
-key at the cluster's head, for every other host.
+key at the cluster's head, for every other host. The controller removes it to show that it has heard.
 """
 
 from __future__ import annotations
 
 import fcntl
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -47,6 +48,12 @@ class ActiveRun:
 
 
 @dataclass(frozen=True, slots=True)
+class CancelRequest:
+    by: str
+    force: bool  # as a second Ctrl-C: no grace, and no `always` steps
+
+
+@dataclass(frozen=True, slots=True)
 class Cancelled:
     run: str
     state: RunStatus | Literal["stopping"] = "stopping"  # or how it had already ended
@@ -77,27 +84,27 @@ def list_active(store: Store, address: str | None) -> list[ActiveRun]:
     return sorted(found.values(), key=lambda each: each.started_at)
 
 
-def cancel(store: Store, ref: str, address: str | None = None) -> Cancelled:
+def cancel(store: Store, ref: str, address: str | None = None, *, force: bool = False) -> Cancelled:
     """Ask a run to stop, and return once it has heard."""
-    who = f"{user_name()}@{short_hostname()}"
+    request = codec.dumps(CancelRequest(f"{user_name()}@{short_hostname()}", force))
     try:
         run = store.header(ref)
     except InputError:
         with _cluster(address) as shared:
             if not (shared and (active := _named(shared, ref))):
                 raise
-            return _cancel_on_cluster(shared, active.run, who)
+            return _cancel_on_cluster(shared, active.run, request)
     if run.status != "running":
         return Cancelled(run.id, run.status)
     if run.address and (run, short_hostname()) not in store.running():
         # A new file can take a minute to show on another host's NFS mount.
         with suppress(UnreachableError), _cluster(address or run.address) as shared:
             if shared and run.id in _on_cluster(shared):
-                return _cancel_on_cluster(shared, run.id, who)
-    request = store.folder(run.id, make=True) / CANCEL_FILE
-    write_file(request.with_suffix(".new"), who)
-    request.with_suffix(".new").replace(request)
-    _await_answer(run.id, lambda: not request.exists() or store.header(run.id).status != "running")
+                return _cancel_on_cluster(shared, run.id, request)
+    path = store.folder(run.id, make=True) / CANCEL_FILE
+    write_file(draft := path.with_suffix(f".{os.getpid()}"), request)
+    draft.replace(path)
+    _await_answer(run.id, lambda: not path.exists() or store.header(run.id).status != "running")
     return Cancelled(run.id)
 
 
@@ -131,9 +138,12 @@ def afterword(store: Store, run: RunRecord) -> tuple[str, int]:
 
 @contextmanager
 def reachable(
-    store: Store, shared: Head | None, describe: Callable[[], ActiveRun], stop: Callable[[str], None]
+    store: Store,
+    shared: Head | None,
+    describe: Callable[[], ActiveRun],
+    stop: Callable[[CancelRequest], None],
 ) -> Iterator[None]:
-    """In the controller: show that the run is alive, and call `stop` with the name of who cancels it."""
+    """In the controller: show that the run is alive, and call `stop` for each request to cancel it."""
     over = threading.Event()
     # Two threads, so that neither a hung disk nor a silent head keeps the other from being heard.
     threads = [threading.Thread(target=_watch_store, args=(store, describe().run, stop, over), daemon=True)]
@@ -150,11 +160,13 @@ def reachable(
             thread.join(2 * CLUSTER_POLL_S)
 
 
-def _watch_store(store: Store, run_id: str, stop: Callable[[str], None], over: threading.Event) -> None:
+def _watch_store(
+    store: Store, run_id: str, stop: Callable[[CancelRequest], None], over: threading.Event
+) -> None:
     request, beat_at = store.folder(run_id) / CANCEL_FILE, time.monotonic()
     while not over.wait(POLL_S):
-        with suppress(OSError):
-            stop(request.read_text(errors="replace"))
+        with suppress(OSError, codec.BadRecord):
+            stop(codec.loads(CancelRequest, request.read_bytes()))
             request.unlink()
         if time.monotonic() - beat_at >= HEARTBEAT_S:
             beat_at = time.monotonic()
@@ -166,17 +178,19 @@ def _watch_cluster(
     shared: Head,
     job: str,
     describe: Callable[[], ActiveRun],
-    stop: Callable[[str], None],
+    stop: Callable[[CancelRequest], None],
     over: threading.Event,
 ) -> None:
     run_id, told = describe().run, None
     while True:
         with suppress(ClusterctlError):  # a head that is gone ends the run by another way
-            if told and (who := shared.get(_CANCELS + run_id)):
-                stop(who.decode(errors="replace"))
+            if request := told and shared.get(_CANCELS + run_id):
+                stop(codec.loads(CancelRequest, request))
             if (now := describe()) != told:
                 shared.put(_RUNS + run_id, codec.dumps(_Entry(job, now)).encode())
                 told = now
+            if request:
+                shared.delete(_CANCELS + run_id)
         if over.wait(CLUSTER_POLL_S):
             break
     with suppress(ClusterctlError):
@@ -204,9 +218,9 @@ def _named(shared: Head, start: str) -> ActiveRun | None:
     return found[0] if len(found) == 1 else None
 
 
-def _cancel_on_cluster(shared: Head, run_id: str, who: str) -> Cancelled:
-    shared.put(_CANCELS + run_id, who.encode())
-    _await_answer(run_id, lambda: not (run := _on_cluster(shared).get(run_id)) or run.stopping)
+def _cancel_on_cluster(shared: Head, run_id: str, request: str) -> Cancelled:
+    shared.put(_CANCELS + run_id, request.encode())
+    _await_answer(run_id, lambda: not shared.get(_CANCELS + run_id) or run_id not in _on_cluster(shared))
     shared.delete(_CANCELS + run_id)
     return Cancelled(run_id)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Self
 
 from clusterctl import __version__, topology
-from clusterctl.fleet.cluster import Member
+from clusterctl.fleet.cluster import Member, slurm
 from clusterctl.fleet.fleet import Fleet, open_fleet
 from clusterctl.model.hosts import Host
 from clusterctl.model.paths import short_hostname
@@ -55,6 +55,7 @@ class Options:
     skip_unreachable: bool = False
     wait_s: float = 0
     force: bool = False
+    fabric: Path | None = None
     monitoring: bool = False  # leave out hosts that are busy or do not answer
     detached: bool = False  # this process has no terminal, and nobody sees it die
 
@@ -84,7 +85,9 @@ class Run:
         self.cancel = execution.cancel  # set by Ctrl-C, SIGTERM or `runs cancel`
         self.began = self.ended = False
         self._record = record
-        self._planner = playbook and Planner(playbook, inventory, record.id, store=self.store)
+        self._planner = playbook and Planner(
+            playbook, inventory, record.id, store=self.store, fabric=options.fabric
+        )
         execution.roster = self._planner and Roster(self._planner, inventory)
         self._execution = execution
         self._lock = threading.Lock()
@@ -128,21 +131,28 @@ class Run:
         """Store the run's end. If it was interrupted, that is its status."""
         self.ended = True
         if self.cancel.is_set():
-            status, error = (
-                "interrupted",
-                error or (self._cancelled_by and f"cancelled by {self._cancelled_by}"),
-            )
+            status = "interrupted"
+            if self._cancelled_by and not error:
+                error = f"cancelled by {self._cancelled_by}"
+        if status != "ok" and (why := slurm.ending()):
+            status, error = "interrupted", why
         self._record = replace(
             self._record, status=status, ended_at=time.time(), diagnosis=diagnosis, error=error
         )
         return replace(self._save(), steps=tuple(self._execution.steps))
 
     def may_wait(self, earlier_signals: int) -> bool:
-        """One signal stops the ranks and keeps the run. A second leaves at once, and the lease cleans up."""
+        """One signal stops the ranks and keeps the run. A second leaves at once, unless a step forbids it."""
         self._protected = self._execution.must_finish or self._protected
-        if self._protected and earlier_signals:
-            self.listener.warn(self._protected)
-        return bool(self._protected) or (self.began and not self.ended and not earlier_signals)
+        if earlier_signals or self._execution.abort.is_set():
+            self._execution.abort.set()
+            if self._protected:
+                self.listener.warn(self._protected)
+        elif self.began and not self.ended:
+            if not self._protected:
+                self.listener.say("stopping; press Ctrl-C again to stop without waiting")
+            return True
+        return bool(self._protected)
 
     def __enter__(self) -> Self:
         return self
@@ -158,11 +168,14 @@ class Run:
         if self._protected:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    def _stop(self, who: str) -> None:
+    def _stop(self, request: control.CancelRequest) -> None:
         if not self.cancel.is_set():
-            self._cancelled_by = who
-            self.listener.warn(f"{who} cancelled this run")
+            self._cancelled_by = request.by
+            self.listener.warn(f"{request.by} cancelled this run")
             self.cancel.set()
+        if request.force and not self._execution.abort.is_set() and not self.ended:
+            self._execution.abort.set()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _describe(self) -> control.ActiveRun:
         hosts = list(self.inventory.hosts)
