@@ -52,6 +52,11 @@ def note_step(db: sqlite3.Connection, run_id: str, step: StepRecord, record: str
         series = name, step.groups, step.name, step.matrix, sorted(step.hosts)
         db.execute("DELETE FROM latest WHERE topic = 'busy' AND key = ?", (codec.key(series),))
         note("busy" if step.error_kind == "busy" else "step", series, record)
+    if kind != "import":
+        for health in step.health:
+            note("health", (health.host,), codec.dumps(health))
+        if step.diagnosis and step.error_kind != "interrupted":
+            note("diagnosis", (name,), codec.dumps(step.diagnosis))
     for deployment in step.deployments:
         note("deployment", (deployment.host, deployment.into), codec.dumps(deployment))
 

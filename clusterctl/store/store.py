@@ -16,6 +16,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from clusterctl.model.health import HostHealth
 from clusterctl.model.paths import home, write_file
 from clusterctl.model.records import Deployment, Diagnosis, HostRecord, MemberRecord, RunRecord, StepRecord
 from clusterctl.store import baselines, codec, files, latest, runs
@@ -228,6 +229,9 @@ class Store:
 
     def latest_hosts(self) -> list[Latest[HostRecord]]:
         return self._latest("host", HostRecord)
+
+    def latest_health(self) -> list[Latest[HostHealth]]:
+        return self._latest("health", HostHealth)
 
     def latest_topologies(self) -> list[Latest[HostTopology]]:
         """Of each host, from the newest run that recorded one."""
