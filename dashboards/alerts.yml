@@ -67,6 +67,30 @@ groups:
         annotations:
           summary: "A {{ $labels.kind }} of {{ $labels.hosts }} loses {{ $value | humanizePercentage }} of its bandwidth"
 
+      - alert: ClusterctlHostDown
+        expr: clusterctl_host_up == 0 unless on (instance, host) clusterctl_host_drained == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.host }} did not answer the last run"
+
+      - alert: ClusterctlHardwareFault
+        expr: clusterctl_health_finding{severity="error"}
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.host }} {{ $labels.device }} failed the check {{ $labels.check }}; repair: {{ $labels.action }}"
+
+      - alert: ClusterctlHealthUnknown
+        expr: clusterctl_health_status{status="unknown"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The health of {{ $labels.host }} could not be read"
+
+      - alert: ClusterctlCablingFault
+        expr: clusterctl_fabric_fault{severity="error"}
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rule }} at {{ $labels.parts }}"
+
       - alert: ClusterctlMetricsAbsent
         expr: absent(clusterctl_version_info)
         for: 10m

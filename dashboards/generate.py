@@ -141,7 +141,7 @@ def fleet():
         return f"sort_desc(sum by (playbook, host) ({both_ends(of_playbooks(name))}))"
 
     variables = [
-        filter_by("host", "Host", series("host_info")),
+        filter_by("host", "Host", '{__name__=~"clusterctl_host_(info|up)", instance="$instance"}'),
         filter_by("playbook", "Playbook", series("run_status")),
     ]
     topology = of_hosts("topology_info")
@@ -153,12 +153,46 @@ def fleet():
     facts = (
         f"{of_hosts('host_info')} * on (host) group_left () (time() - {of_hosts('host_timestamp_seconds')})"
     )
+    failed, unknown = (of_hosts("health_status", f'status="{each}"') for each in ("failed", "unknown"))
     ended = f"time() - {of_playbooks('run_timestamp_seconds')}"
     panels = [
         figure("Hosts", "That a stored run has reached.", f"count({of_hosts('host_info')})"),
         figure("Topologies", "Like hosts share one.", f"count(count by (fingerprint) ({topology}))"),
         figure("Lint errors", "In the hosts' topologies.", f"sum({errors})", red_from=1),
         figure("Confirmed suspects", "Of the newest diagnoses.", f"sum({confirmed})", red_from=1),
+        figure(
+            "Down", "Members that did not answer the last run.", f"sum(1 - {of_hosts('host_up')})", red_from=1
+        ),
+        figure("Drained", "Hosts that are out of `all`.", f"sum({of_hosts('host_drained')})"),
+        figure("Failed health", "Hosts with a hardware fault.", f"sum({failed})", red_from=1),
+        figure("Unknown health", "Hosts that could not be read.", f"sum({unknown})", red_from=1),
+        listing(
+            "Hardware faults",
+            "With the least repair that works. `clusterctl health` gives the messages.",
+            f"{of_hosts('health_finding')} * on (host) group_left () (time() - {of_hosts('health_timestamp_seconds')})",
+            ("host", "device", "check", "severity", "action"),
+            "age",
+            AGE,
+        ),
+        over_time(
+            "Health checks",
+            "How many devices give each result. `unread` is not healthy.",
+            "none",
+            {f"count by (check, status) ({of_hosts('health_check')})": "{{check}} {{status}}"},
+        ),
+        listing(
+            "Cabling",
+            "What `clusterctl fabric lint` found.",
+            of_playbooks("fabric_fault"),
+            ("rule", "severity", "parts"),
+            "found",
+        ),
+        over_time(
+            "Outputs",
+            "The numbers that steps wrote to their output file, such as a disk test's.",
+            "none",
+            {of_hosts("step_output", chosen("playbook")): "{{step}} {{name}} {{host}}"},
+        ),
         over_time(
             "Each host alone",
             "Peak bus bandwidth of single-host benchmarks, such as the health playbook's.",
@@ -237,7 +271,7 @@ def fleet():
             AGE,
         ),
     ]
-    about = "Hosts, pairs, suspects and topology drift."
+    about = "Hosts, their health, pairs, suspects, cabling and topology drift."
     return board("clusterctl-fleet", "clusterctl: fleet health", about, variables, panels)
 
 
@@ -276,8 +310,8 @@ def rollout():
         listing(
             "Release on each host",
             "As the newest rollout left it. `clusterctl rollout status` asks the hosts themselves.",
-            f"({placed('state')} == 1) * {place} (release, wanted) {releases} * {place} () ({age})",
-            ("artifact", "into", "host", "state", "release", "wanted"),
+            f"({placed('state')} == 1) * {place} (release, wanted, version) {releases} * {place} () ({age})",
+            ("artifact", "into", "host", "state", "version", "release", "wanted"),
             "age",
             AGE,
             width=24,

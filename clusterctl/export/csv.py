@@ -3,7 +3,7 @@
 import csv
 import io
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from clusterctl.export.names import step_path, utc, value_text
@@ -19,16 +19,25 @@ COLUMNS = (
 
 
 def to_csv(*runs: RunRecord) -> str:
-    """Matrix values follow as `matrix.NAME` columns. Bandwidths are GB/s."""
+    """Matrix values follow as `matrix.NAME` columns, and hosts' outputs come last. Bandwidths are GB/s."""
     matrix_columns = dict.fromkeys(
         f"matrix.{name}" for run in runs for step in run.steps for name in step.matrix
     )
-    columns = (*COLUMNS, *matrix_columns)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
+    outputs = any(
+        each.outputs or each.figures
+        for run in runs
+        for step in run.steps
+        if not step.result
+        for each in step.outcomes
+    )
+    columns = (*COLUMNS, *matrix_columns, *(("output", "value") if outputs else ()))
     lines = (line for run in runs for step in run.steps for line in _lines(run, step))
-    writer.writerows([_cell(line.get(name)) for name in columns] for line in lines)
+    return table_to_csv(columns, ([line.get(name) for name in columns] for line in lines))
+
+
+def table_to_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in (columns, *rows))
     return text.getvalue()
 
 
@@ -44,6 +53,9 @@ def _lines(run: RunRecord, step: StepRecord) -> Iterator[dict[str, Any]]:
         "error": step.error,
         **{f"matrix.{name}": value for name, value in step.matrix.items()},
     }
+    for outcome in step.outcomes if step.result is None else ():
+        for name, value in {**outcome.outputs, **outcome.figures}.items():
+            yield line | {"hosts": outcome.host, "status": outcome.status, "output": name, "value": value}
     result = step.result
     if result is not None:
         line |= {name: getattr(result, name) for name in ("tool", "device", "collective", "ranks", "verdict")}

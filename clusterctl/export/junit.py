@@ -1,4 +1,4 @@
-"""A run as JUnit XML: a test case for each step."""
+"""A run as JUnit XML: a test case for each step, or for each of its hosts."""
 
 import re
 from dataclasses import replace
@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from clusterctl.export.names import step_label, utc
 from clusterctl.model.hosts import fold
-from clusterctl.model.records import RunRecord, StepRecord
+from clusterctl.model.records import HostOutcome, RunRecord, StepRecord
 from clusterctl.model.text import printable
 from clusterctl.model.units import format_size
 
@@ -44,8 +44,16 @@ def _add_suite(root: Element, run: RunRecord) -> None:
     for step in run.steps:
         if run.status == "ok" and step.status == "failed" and final[step_label(step), step.hosts] is not step:
             step = replace(step, status="skipped", error=f"failed, and was tried again: {step.error}")
-        _add_case(suite, run, step)
-    if run.status != "ok" and (run.status != "failed" or suite.find("testcase/failure") is None):
+        by_host = step.result is None and len(step.outcomes) > 1 and step.status not in ("skipped", "running")
+        for outcome in step.outcomes if by_host else ():
+            _add_host_case(suite, run, step, outcome)
+        if not by_host or (
+            step.status == "failed" and all(each.status != "failed" for each in step.outcomes)
+        ):
+            _add_case(suite, run, step)
+    if run.status != "ok" and (
+        run.status != "failed" or not (suite.findall(".//failure") or suite.findall(".//error"))
+    ):
         case = _add(suite, "testcase", classname=run.name, name="(the run)", time="0")
         _add(case, "error", run.error, type=run.status, message=_first_line(run.error or run.status))
     _count(suite, _duration_s(run))
@@ -59,6 +67,8 @@ def _add_case(suite: Element, run: RunRecord, step: StepRecord) -> None:
         _add(case, "skipped", message=step.error or "skipped")
     elif step.status == "running":
         _add(case, "error", type="running", message="still running")
+    elif step.error_kind == "busy":
+        _add(case, "error", step.error, type="busy", message=_first_line(step.error or "the hosts are busy"))
     elif step.status == "failed" or reasons is not None or missed:
         error = step.error or ""
         text = "\n".join(line for line in (*(reasons or ()), *missed) if line not in error)
@@ -67,6 +77,18 @@ def _add_case(suite: Element, run: RunRecord, step: StepRecord) -> None:
         _add(case, "failure", text, type=kind, message=_first_line(text))
     if summary := _summary(step):
         _add(case, "system-out", "\n".join(summary))
+
+
+def _add_host_case(suite: Element, run: RunRecord, step: StepRecord, outcome: HostOutcome) -> None:
+    name = f"{step_label(step)} on {outcome.host}"
+    case = _add(suite, "testcase", classname=run.name, name=name, time=f"{step.duration_s:.3f}")
+    if outcome.status == "failed":
+        error = outcome.error or "failed"
+        _add(case, "failure", error, type=step.error_kind or "failed", message=error)
+    elif outcome.status == "stopped":
+        _add(case, "skipped", message=outcome.error or "stopped when the job ended")
+    if outcome.outputs:
+        _add(case, "system-out", "\n".join(f"{key}={value}" for key, value in outcome.outputs.items()))
 
 
 def _summary(step: StepRecord) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from clusterctl.model.hosts import fold
 from clusterctl.model.records import Diagnosis, PairRecord, StepRecord, Suspect
 
 
@@ -27,6 +28,8 @@ def step_label(step: StepRecord) -> str:
 
 def suspect_text(suspect: Suspect) -> str:
     hosts = " and ".join(suspect.hosts)
+    if suspect.kind == "switch":
+        return f"switch {suspect.device}" if suspect.device else f"the switch above {fold(suspect.hosts)}"
     if suspect.device:
         return f"{suspect.kind.upper()} {suspect.device} on {hosts}"
     return f"link between {hosts}" if suspect.kind == "link" else f"{suspect.kind} {hosts}"

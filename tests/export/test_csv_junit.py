@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from clusterctl.bench.repeat import merge
 from clusterctl.export.csv import to_csv
 from clusterctl.export.junit import to_junit
+from clusterctl.model.records import HostOutcome
 from clusterctl.model.result import Check
 from tests.records import result, run, step
 
@@ -113,3 +114,40 @@ def test_every_round_is_kept_so_a_failed_one_is_not_hidden():
     assert {line["run"] for line in csv.DictReader(to_csv(*rounds).splitlines())} == {
         each.id for each in rounds
     }
+
+
+def cases(*steps):
+    root = ElementTree.fromstring(to_junit(run(*steps, status="failed")))
+    return {
+        case.get("name"): [(each.tag, each.get("type")) for each in case if each.tag != "system-out"]
+        for case in root.iter("testcase")
+    }
+
+
+def test_junit_has_a_case_for_each_host():
+    outcomes = (
+        HostOutcome("n1", "ok"),
+        HostOutcome("n2", "failed", "exit code 4"),
+        HostOutcome("n3", "stopped"),
+    )
+    assert cases(step("ecc", result=None, status="failed", outcomes=outcomes)) == {
+        "ecc on n1": [],
+        "ecc on n2": [("failure", "failed")],
+        "ecc on n3": [("skipped", None)],
+    }
+    assert cases(step("ecc", result=None, status="failed", outcomes=outcomes[::2]))["ecc"] == [
+        ("failure", "failed")
+    ]
+
+
+def test_a_busy_step_has_its_own_kind_in_junit():
+    assert cases(step(result=None, status="failed", error_kind="busy")) == {"allreduce": [("error", "busy")]}
+
+
+def test_csv_has_a_line_for_each_output():
+    outcome = HostOutcome("n1", "ok", outputs={"gbps": "3.5", "disk": "=cmd"}, figures={"gbps": 3.5})
+    found = lines(step(result=None, outcomes=(outcome,)))
+    assert [(each["hosts"], each["output"], each["value"]) for each in found[:2]] == [
+        ("n1", "gbps", "3.5"),
+        ("n1", "disk", "'=cmd"),
+    ]

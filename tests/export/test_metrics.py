@@ -15,7 +15,17 @@ from clusterctl.export.metrics import Sheet, gather
 from clusterctl.export.metrics.families import FAMILIES
 from clusterctl.export.metrics.labels import MAX_LABEL_CHARS, MAX_MATRIX_CELLS, current_cells, matrix_label
 from clusterctl.export.metrics.results import add_steps
-from clusterctl.model.records import BuildRecord, Deployment, Diagnosis, HostRecord, PairRecord, Suspect
+from clusterctl.model.health import DeviceCheck, HostFinding, HostHealth
+from clusterctl.model.records import (
+    BuildRecord,
+    CablingFault,
+    Deployment,
+    Diagnosis,
+    HostOutcome,
+    HostRecord,
+    PairRecord,
+    Suspect,
+)
 from clusterctl.model.result import Check, Row
 from clusterctl.store import Baseline, Latest, Store
 from tests.export.servers import BUS, Exposition, promtool
@@ -347,3 +357,63 @@ def test_one_rank_has_no_bandwidth_and_says_why():
         names = {family.name for family in gather(store).collect()}
     assert "clusterctl_collective_one_rank" in names
     assert not [name for name in names if "bandwidth" in name or "latency" in name]
+
+
+CHECKED = step(
+    "health",
+    verb="health",
+    result=None,
+    health=(
+        HostHealth(
+            "n1",
+            "failed",
+            (HostFinding("ecc", "error", "2 uncorrectable errors", "0000:17:00.0", "reset"),),
+            checked=(DeviceCheck("ecc", "0000:17:00.0", "failed"), DeviceCheck("ecc", "0000:18:00.0")),
+        ),
+        HostHealth("n2", "unknown", checked=(DeviceCheck("ecc", None, "unread"),)),
+    ),
+)
+MISCABLED = Diagnosis(0, cabling=(CablingFault("slow-link", "error", ("leaf1", "n1"), "it runs at SDR"),))
+
+
+def scraped():
+    with Store() as store:
+        return Exposition(generate_latest(gather(store)).decode())
+
+
+def test_health_has_a_series_for_each_device_and_check_until_the_next_reading():
+    stored(CHECKED, name="health", kind="health")
+    page = scraped()
+    assert page.by("device", "health_check", host="n1") == {"0000:17:00.0": 1, "0000:18:00.0": 1}
+    assert page.value("health_finding", host="n1", check="ecc", action="reset") == 1
+    assert page.value("health_status", host="n2", status="unknown") == 1
+    stored(replace(CHECKED, health=(HostHealth("n1", "ok"),)), name="acceptance")
+    assert not scraped().find("health_finding")
+
+
+def test_a_diagnose_step_and_cabling_faults_are_exported():
+    switch = Suspect("switch", ("n1", "n2"), "leaf1", 0.5, True)
+    stored(step(verb="diagnose", result=None, diagnosis=replace(MISCABLED, suspects=(switch,))))
+    assert scraped().value("diagnosis_suspect_slowdown_ratio", kind="switch", part="leaf1") == 0.5
+    assert scraped().value("fabric_fault", rule="slow-link", parts="leaf1, n1") == 1
+
+
+def test_a_busy_step_changes_no_figure():
+    stored(step())
+    before = scraped().by("size_bytes", BUS)
+    stored(step(status="failed", error_kind="busy", result=None), status="failed")
+    page = scraped()
+    assert before and page.by("size_bytes", BUS) == before
+    assert (page.value("step_busy"), page.value("step_status", status="failed")) == (1, 0)
+    stored(step())
+    assert not scraped().find("step_busy")
+
+
+def test_outputs_are_exported_by_host_up_to_the_limit():
+    many = HostOutcome("n1", "ok", figures={f"k{n:02}": n for n in range(40)})
+    failed = HostOutcome("n2", "failed", figures={"k01": 5.0}, minimum={"k01": 4.0}, runs=3)
+    stored(step(verb="shell", result=None, outcomes=(many, failed)))
+    page = scraped()
+    assert page.by("host", "step_output", name="k01") == {"n1": 1, "n2": 5}
+    assert (page.value("step_output_minimum"), page.value("export_omitted", limit="outputs")) == (4, 8)
+    assert page.by("host", "step_host_failed") == {"n2": 1}

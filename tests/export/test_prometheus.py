@@ -1,7 +1,8 @@
 """From real applies on the bed, through Debian's Prometheus, to every panel and every alert.
 
-Three things cannot come from a healthy machine without GPUs, and are stored as records instead (`pretend`):
-a measurement that is hours old, a benchmark that never started, and a topology that changes and has faults.
+Some things cannot come from a healthy machine without GPUs, and are stored as records instead (`pretend`):
+a measurement that is hours old, a benchmark that never started, a topology that changes and has faults,
+and faults of hardware and cables.
 """
 
 import os
@@ -22,7 +23,7 @@ from tests.bench.samples import nccl
 from tests.export import servers
 from tests.export.grafana import DASHBOARDS, NAMES, dashboard
 from tests.export.servers import BUS, Exposition, ask
-from tests.export.test_metrics import BROKEN_XML
+from tests.export.test_metrics import BROKEN_XML, CHECKED, MISCABLED
 from tests.support import ROOT, clusterctl, need_program, wait_until
 
 pytestmark = pytest.mark.slow
@@ -67,6 +68,10 @@ def applied(cluster, tmp_path_factory):
     cluster.clusterctl("diagnose", pairs, "--hosts=n[1-4]", "--no-narrow", "--threshold=90%", expect=1)
     cluster.unthrottle()
     outputs = ("--textfile", folder / "a.prom", "--push", "127.0.0.1:9091")  # nothing listens there, on n1
+    (site := folder / "site.yaml").write_text(
+        """steps: [{name: disk, shell: 'echo gbps=3.5 >$CLUSTERCTL_OUTPUT'}]"""
+    )
+    cluster.clusterctl("apply", site, "--hosts=n1")
     done = cluster.clusterctl("apply", HEALTH, "--hosts=n3", "--every=1h", "--rounds=1", *outputs)
     return Exposition((folder / "a.prom").read_text()), done.stdout
 
@@ -90,7 +95,18 @@ def test_the_metrics_tell_what_happened(applied):
     assert {Path(into).name for into, value in undone.items() if value} == {"undo"}
     assert page.value("diagnosis_suspect_slowdown_ratio", kind="host", hosts="n2", confirmed="true") > 0.9
     assert page.find("diagnosis_pair_bus_bandwidth_bytes_per_second", tool="mpi", device="cpu")
-    assert [name for name in FAMILIES if not page.find(name)] in ([], ["topology_lint_rule_findings"])
+    assert page.value("step_output", step="disk", host="n1", name="gbps") == 3.5
+    assert set(page.by("host", "host_up").values()) == {1}
+    of_faults = (
+        "topology_lint_rule",
+        "health_",
+        "fabric_",
+        "step_busy",
+        "step_host",
+        "step_output_min",
+        "collective_one",
+    )
+    assert [name for name in FAMILIES if not page.find(name) and not name.startswith(of_faults)] == []
 
 
 def test_no_secret_and_no_run_id_is_in_a_metric(cluster, applied):
@@ -107,7 +123,8 @@ def pretend(home):
     never_started = records.step("busy", status="failed", result=None)
     changed = {"hosts": (HostRecord("n1", topology="changed"),), "topologies": {"changed": BROKEN_XML}}
     with Store(home) as store:
-        store.add(records.run(old, never_started, name="health", **changed))
+        store.add(records.run(old, never_started, CHECKED, name="health", **changed))
+        store.add(records.run(name="fabric lint", kind="diagnose", diagnosis=MISCABLED))
 
 
 def configure(folder, targets):
@@ -153,7 +170,7 @@ def check_panel(prometheus, panel, values, at):
         shown = set(re.findall(r"\{\{(\w+)\}\}", target.get("legendFormat", "")))
         for options in (each["options"] for each in panel.get("transformations", ())):
             shown |= {*options.get("indexByName", ()), options.get("rowField"), options.get("columnField")}
-        may_be_empty = {None, "Value", "group", "matrix", "part", "driver"}
+        may_be_empty = {None, "Value", "group", "matrix", "part", "driver", "version"}
         assert shown - may_be_empty <= {label for row in rows for label in row["metric"]}, panel["title"]
 
 
@@ -192,6 +209,16 @@ def test_every_panel_has_rows_and_every_alert_fires(cluster, applied, tmp_path):
                 values = opened(prometheus, board, instance)
                 for panel in board["panels"]:
                     check_panel(prometheus, panel, values, at)
+
+        cluster.cut("n4")
+        cluster.clusterctl("apply", HEALTH, "--hosts=n[3-4]", "--every=1h", "--rounds=1")
+        with Store(cluster.home) as store:
+            assert {each.hosts for each in store.get(store.runs()[0].id).steps if each.result} == {("n3",)}
+        down = wait_until(
+            lambda: ask(prometheus, "query", query="clusterctl_host_up == 0")["result"], what="n4 down"
+        )
+        assert {row["metric"]["host"] for row in down} == {"n4"}
+        cluster.revive()
 
         absent = "ClusterctlMetricsAbsent"
         wait_until(lambda: firing(prometheus) == alerts - {absent}, what="the other alerts")

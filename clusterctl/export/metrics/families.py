@@ -54,6 +54,12 @@ FAMILIES = {
     "step_duration_seconds": Family((*CELL, "verb"), "How long the step took."),
     "step_timestamp_seconds": Family((*CELL, "verb"), "When the step ended."),
     "step_expectations": Family((*CELL, "metric", "outcome"), "How many expectations were met, or missed."),
+    "step_host_failed": Family((*CELL, "host"), "1 for each host that a failed step blames."),
+    "step_output": Family(
+        (*CELL, "host", "name"), "A number that the step gave on a host; of repeats, the median."
+    ),
+    "step_output_minimum": Family((*CELL, "host", "name"), "The least of a repeated step's numbers."),
+    "step_busy": Family((*CELL, "verb"), "1 if the step's last try was refused because its hosts were busy."),
     "run_status": Family(
         ("playbook", "kind", "status"), "1 for how the run ended, and 0 for the other ways."
     ),
@@ -64,12 +70,25 @@ FAMILIES = {
     "rollout_state": Family(
         (*ROLLOUT, "state"), "1 for where the rollout left the host, and 0 for the rest."
     ),
-    "rollout_release_info": Family((*ROLLOUT, "release", "wanted"), "The live release, and the wanted one."),
+    "rollout_release_info": Family(
+        (*ROLLOUT, "release", "wanted", "version"), "The live release, and the wanted one."
+    ),
     "rollout_drifted": Family(ROLLOUT, "1 if the live release is not the wanted one."),
     "rollout_undone": Family(ROLLOUT, "1 if the host went back by request, and not because of a failure."),
     "rollout_sent_bytes": Family(ROLLOUT, "Artifact bytes that the rollout sent to the host."),
     "rollout_timestamp_seconds": Family(ROLLOUT, "When the rollout ended."),
     "host_info": Family(("host", "accelerator", "driver", "kernel", "glibc"), "What a host runs."),
+    "host_up": Family(("host",), "1 if a member of the cluster answered the last run that asked it."),
+    "host_drained": Family(("host",), "1 if the host was drained when the last run started."),
+    "health_status": Family(("host", "status"), "1 for the host's health, and 0 for the other states."),
+    "health_check": Family(
+        ("host", "check", "device", "status"), "1 for how one check came out on one device."
+    ),
+    "health_finding": Family(
+        ("host", "check", "device", "severity", "action"), "1 for a fault, with its repair."
+    ),
+    "health_timestamp_seconds": Family(("host",), "When the host's health was read."),
+    "fabric_fault": Family(("playbook", "rule", "severity", "parts"), "1 for each fault in the cabling."),
     "host_timestamp_seconds": Family(("host",), "When a run last reached the host."),
     "topology_info": Family(
         ("host", "fingerprint"), "A host's topology fingerprint, which like hosts share."

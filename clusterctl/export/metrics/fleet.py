@@ -1,15 +1,18 @@
-"""Metrics of hosts, their topologies, and what a diagnosis made of them."""
+"""Metrics of hosts, their health and topologies, and what a diagnosis made of them."""
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import lru_cache
+from typing import get_args
 
 from clusterctl.export.metrics.families import BYTES_PER_GB, Sheet
 from clusterctl.export.metrics.labels import hosts_label
 from clusterctl.export.metrics.results import measured_with
 from clusterctl.export.names import slowest_by_round
 from clusterctl.model.errors import InputError
-from clusterctl.model.records import Diagnosis, HostRecord, RunRecord
+from clusterctl.model.health import HealthStatus, HostHealth
+from clusterctl.model.records import Diagnosis, HostRecord, MemberRecord, RunRecord
 from clusterctl.store import HostTopology, Latest
 
 
@@ -20,6 +23,23 @@ def add_hosts(sheet: Sheet, hosts: Iterable[Latest[HostRecord]]) -> None:
         labels.update(host=host.name, accelerator=host.accelerator or "none")
         sheet.set("host_info", labels, 1)
         sheet.set("host_timestamp_seconds", labels, each.at)
+
+
+def add_members(sheet: Sheet, members: Iterable[Latest[MemberRecord]]) -> None:
+    for member in (each.value for each in members):
+        sheet.set("host_up", {"host": member.name}, member.up)
+        sheet.set("host_drained", {"host": member.name}, member.drained is not None)
+
+
+def add_health(sheet: Sheet, readings: Iterable[Latest[HostHealth]]) -> None:
+    for each in readings:
+        health, host = each.value, {"host": each.value.host}
+        sheet.choose("health_status", host, health.status, get_args(HealthStatus))
+        sheet.set("health_timestamp_seconds", host, each.at)
+        for check in health.checked:
+            sheet.set("health_check", {**asdict(check), **host, "device": check.device or ""}, 1)
+        for finding in health.findings:
+            sheet.set("health_finding", {**asdict(finding), **host, "device": finding.device or ""}, 1)
 
 
 def add_topologies(sheet: Sheet, topologies: Iterable[Latest[HostTopology]]) -> None:
@@ -50,6 +70,11 @@ def add_diagnosis(sheet: Sheet, run: RunRecord, diagnosis: Diagnosis, at: float)
     labels = {"playbook": run.name}
     sheet.set("diagnosis_timestamp_seconds", labels, at)
     sheet.set("diagnosis_undecided_hosts", labels, len(diagnosis.undecided))
+    for fault in diagnosis.cabling:
+        parts = ", ".join(fault.parts)
+        sheet.set(
+            "fabric_fault", {**labels, "rule": fault.rule, "severity": fault.severity, "parts": parts}, 1
+        )
     for confirmed in (True, False):
         suspects = [each for each in diagnosis.suspects if each.confirmed == confirmed]
         judged = {**labels, "confirmed": str(confirmed).lower()}

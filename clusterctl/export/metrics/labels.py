@@ -16,6 +16,7 @@ from clusterctl.store import Latest
 
 MAX_LABEL_CHARS = 128
 MAX_MATRIX_CELLS = 64  # of one step
+MAX_OUTPUTS = 32  # of one step on one host
 MAX_SIZES = 48  # of one result; past it, one for each power of two
 
 

@@ -5,7 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import get_args, get_type_hints
 
 from clusterctl.export.metrics.families import BYTES_PER_GB, Sheet
-from clusterctl.export.metrics.labels import LabelledCell, exported_sizes, matrix_label, row_labels
+from clusterctl.export.metrics.labels import (
+    MAX_OUTPUTS,
+    LabelledCell,
+    exported_sizes,
+    matrix_label,
+    row_labels,
+)
 from clusterctl.model.records import Deployment, RunRecord
 from clusterctl.model.result import ONE_RANK, Result, Verdict
 from clusterctl.store import Baseline, Latest
@@ -16,12 +22,13 @@ _ROLLOUT_STATES = get_args(get_type_hints(Deployment)["state"])
 def add_runs(sheet: Sheet, runs: Iterable[RunRecord]) -> None:
     for run in runs:
         labels = {"playbook": run.name, "kind": run.kind}
-        sheet.choose("run_status", labels, run.status, ("ok", "failed", "interrupted"))
+        sheet.choose("run_status", labels, run.status, ("ok", "failed", "interrupted", "lost"))
         sheet.set("run_timestamp_seconds", labels, run.ended_at)
         sheet.set("run_duration_seconds", labels, run.ended_at and run.ended_at - run.started_at)
 
 
 def add_steps(sheet: Sheet, cells: Iterable[LabelledCell]) -> None:
+    omitted = 0
     for cell in cells:
         step = cell.step
         labels = {**cell.labels, "verb": step.verb}
@@ -33,10 +40,19 @@ def add_steps(sheet: Sheet, cells: Iterable[LabelledCell]) -> None:
             for outcome, passed in (("met", True), ("missed", False)):
                 judged = {**labels, "metric": metric, "outcome": outcome}
                 sheet.set("step_expectations", judged, counts[metric, passed])
+        for outcome in step.outcomes:
+            on_host = {**labels, "host": outcome.host}
+            sheet.set("step_host_failed", on_host, outcome.status == "failed" or None)
+            names = sorted(outcome.figures) if step.result is None or outcome.runs else []
+            omitted += len(names[MAX_OUTPUTS:])
+            for name in names[:MAX_OUTPUTS]:
+                sheet.set("step_output", {**on_host, "name": name}, outcome.figures[name])
+                sheet.set("step_output_minimum", {**on_host, "name": name}, outcome.minimum.get(name))
         for build in step.builds:
             built = {"playbook": cell.playbook, "artifact": build.name, "platform": build.platform}
             sheet.set("build_duration_seconds", built, build.duration_s)
             sheet.set("build_cache_hit", built, build.cached)
+    sheet.set("export_omitted", {"limit": "outputs"}, omitted)
 
 
 def add_rollouts(sheet: Sheet, deployments: Iterable[Latest[Deployment]]) -> None:
@@ -47,7 +63,11 @@ def add_rollouts(sheet: Sheet, deployments: Iterable[Latest[Deployment]]) -> Non
         undone = left.state == "rolled_back" and _is_undo(each.run)
         release = left.release or ""
         wanted = release if undone else left.wanted  # whoever undoes a rollout wants what was there before
-        sheet.set("rollout_release_info", {**labels, "release": release, "wanted": wanted}, 1)
+        sheet.set(
+            "rollout_release_info",
+            {**labels, "release": release, "wanted": wanted, "version": left.version or ""},
+            1,
+        )
         sheet.set("rollout_drifted", labels, release != wanted)
         sheet.set("rollout_undone", labels, undone)
         sheet.set("rollout_sent_bytes", labels, left.sent_bytes)

@@ -27,6 +27,7 @@ from clusterctl.store import Baseline
 def to_html(run: RunRecord, baselines: Sequence[Baseline] = (), earlier: Sequence[RunRecord] = ()) -> str:
     """`baselines` are those of the run's playbook, all of one name, and `earlier` the runs that hold them."""
     measured = [step for step in run.steps if step.result is not None]
+    diagnoses = [run.diagnosis, *(step.diagnosis for step in run.steps)]
     page = _environment().get_template("page.html.j2")
     return page.render(
         run=run,
@@ -36,7 +37,14 @@ def to_html(run: RunRecord, baselines: Sequence[Baseline] = (), earlier: Sequenc
         # A diagnosis runs one benchmark on many pairs, which its heat map shows better than curves.
         benchmarks=[] if run.diagnosis else benchmarks(run, baselines),
         drift=[(before, run_differences(before, run)) for before in earlier],
-        heat=run.diagnosis and chart.heat_map(run.diagnosis),
+        diagnoses=[(each, chart.heat_map(each)) for each in diagnoses if each],
+        outputs=[
+            (step, outcome, name, value)
+            for step in run.steps
+            for outcome in step.outcomes
+            if step.result is None or outcome.runs
+            for name, value in {**outcome.outputs, **outcome.figures}.items()
+        ],
         placements=placements(run),
         facts=sorted({**_tool_versions(measured), **host_facts(run)}.items()),
     )

@@ -61,7 +61,7 @@ class _Series:
 def benchmarks(run: RunRecord, baselines: Sequence[Baseline]) -> list[ShownBenchmark]:
     by_name: dict[str, list[StepRecord]] = {}
     for step in run.steps:
-        if step.result is not None:
+        if step.result is not None and (step.parent is None or not run.steps[step.parent].diagnosis):
             by_name.setdefault(step_path(step), []).append(step)
     found = []
     for title, steps in by_name.items():
