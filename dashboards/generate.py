@@ -153,6 +153,7 @@ def fleet():
     facts = (
         f"{of_hosts('host_info')} * on (host) group_left () (time() - {of_hosts('host_timestamp_seconds')})"
     )
+    since_read = f"time() - {of_hosts('health_timestamp_seconds')}"
     failed, unknown = (of_hosts("health_status", f'status="{each}"') for each in ("failed", "unknown"))
     ended = f"time() - {of_playbooks('run_timestamp_seconds')}"
     panels = [
@@ -169,7 +170,7 @@ def fleet():
         listing(
             "Hardware faults",
             "With the least repair that works. `clusterctl health` gives the messages.",
-            f"{of_hosts('health_finding')} * on (host) group_left () (time() - {of_hosts('health_timestamp_seconds')})",
+            f"{of_hosts('health_finding')} * on (host) group_left () ({since_read})",
             ("host", "device", "check", "severity", "action"),
             "age",
             AGE,

@@ -110,3 +110,35 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, kind: nic, hosts: n1, confirmed: "true"}
             exp_annotations: {summary: A nic of n1 loses 40% of its bandwidth}
+
+  - name: hosts and cables
+    input_series:
+      - {series: 'clusterctl_host_up{host="n1"}', values: "0"}
+      - {series: 'clusterctl_host_up{host="n2"}', values: "0"}
+      - {series: 'clusterctl_host_drained{host="n2"}', values: "1"}
+      - {series: 'clusterctl_health_finding{host="n1", device="mlx5_0", check="port", severity="error", action="inspect"}', values: "1"}
+      - {series: 'clusterctl_health_finding{host="n2", check="heat", severity="warning", action="watch"}', values: "1"}
+      - {series: 'clusterctl_health_status{host="n1", status="unknown"}', values: "0"}
+      - {series: 'clusterctl_health_status{host="n3", status="unknown"}', values: "1"}
+      - {series: 'clusterctl_fabric_fault{rule="slow-link", severity="error", parts="leaf1, n1"}', values: "1"}
+    alert_rule_test:
+      - eval_time: 0m
+        alertname: ClusterctlHostDown
+        exp_alerts:
+          - exp_labels: {severity: critical, host: n1}
+            exp_annotations: {summary: n1 did not answer the last run}
+      - eval_time: 0m
+        alertname: ClusterctlHardwareFault
+        exp_alerts:
+          - exp_labels: {severity: critical, host: n1, device: mlx5_0, check: port, action: inspect}
+            exp_annotations: {summary: "n1 mlx5_0 failed the check port; repair: inspect"}
+      - eval_time: 0m
+        alertname: ClusterctlHealthUnknown
+        exp_alerts:
+          - exp_labels: {severity: warning, host: n3, status: unknown}
+            exp_annotations: {summary: The health of n3 could not be read}
+      - eval_time: 0m
+        alertname: ClusterctlCablingFault
+        exp_alerts:
+          - exp_labels: {severity: warning, rule: slow-link, parts: "leaf1, n1"}
+            exp_annotations: {summary: "slow-link at leaf1, n1"}

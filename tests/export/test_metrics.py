@@ -376,44 +376,39 @@ CHECKED = step(
 MISCABLED = Diagnosis(0, cabling=(CablingFault("slow-link", "error", ("leaf1", "n1"), "it runs at SDR"),))
 
 
-def scraped():
-    with Store() as store:
-        return Exposition(generate_latest(gather(store)).decode())
-
-
 def test_health_has_a_series_for_each_device_and_check_until_the_next_reading():
     stored(CHECKED, name="health", kind="health")
-    page = scraped()
+    page = scrape()
     assert page.by("device", "health_check", host="n1") == {"0000:17:00.0": 1, "0000:18:00.0": 1}
     assert page.value("health_finding", host="n1", check="ecc", action="reset") == 1
     assert page.value("health_status", host="n2", status="unknown") == 1
     stored(replace(CHECKED, health=(HostHealth("n1", "ok"),)), name="acceptance")
-    assert not scraped().find("health_finding")
+    assert not scrape().find("health_finding")
 
 
 def test_a_diagnose_step_and_cabling_faults_are_exported():
     switch = Suspect("switch", ("n1", "n2"), "leaf1", 0.5, True)
     stored(step(verb="diagnose", result=None, diagnosis=replace(MISCABLED, suspects=(switch,))))
-    assert scraped().value("diagnosis_suspect_slowdown_ratio", kind="switch", part="leaf1") == 0.5
-    assert scraped().value("fabric_fault", rule="slow-link", parts="leaf1, n1") == 1
+    assert scrape().value("diagnosis_suspect_slowdown_ratio", kind="switch", part="leaf1") == 0.5
+    assert scrape().value("fabric_fault", rule="slow-link", parts="leaf1, n1") == 1
 
 
 def test_a_busy_step_changes_no_figure():
     stored(step())
-    before = scraped().by("size_bytes", BUS)
+    before = scrape().by("size_bytes", BUS)
     stored(step(status="failed", error_kind="busy", result=None), status="failed")
-    page = scraped()
+    page = scrape()
     assert before and page.by("size_bytes", BUS) == before
     assert (page.value("step_busy"), page.value("step_status", status="failed")) == (1, 0)
     stored(step())
-    assert not scraped().find("step_busy")
+    assert not scrape().find("step_busy")
 
 
 def test_outputs_are_exported_by_host_up_to_the_limit():
     many = HostOutcome("n1", "ok", figures={f"k{n:02}": n for n in range(40)})
     failed = HostOutcome("n2", "failed", figures={"k01": 5.0}, minimum={"k01": 4.0}, runs=3)
     stored(step(verb="shell", result=None, outcomes=(many, failed)))
-    page = scraped()
+    page = scrape()
     assert page.by("host", "step_output", name="k01") == {"n1": 1, "n2": 5}
     assert (page.value("step_output_minimum"), page.value("export_omitted", limit="outputs")) == (4, 8)
     assert page.by("host", "step_host_failed") == {"n2": 1}
