@@ -141,7 +141,9 @@ def fleet():
         return f"sort_desc(sum by (playbook, host) ({both_ends(of_playbooks(name))}))"
 
     variables = [
-        filter_by("host", "Host", '{__name__=~"clusterctl_host_(info|up)", instance="$instance"}'),
+        filter_by(
+            "host", "Host", '{__name__=~"clusterctl_host_info|clusterctl_host_up", instance="$instance"}'
+        ),
         filter_by("playbook", "Playbook", series("run_status")),
     ]
     topology = of_hosts("topology_info")
@@ -192,7 +194,7 @@ def fleet():
             "Outputs",
             "The numbers that steps wrote to their output file, such as a disk test's.",
             "none",
-            {of_hosts("step_output", chosen("playbook")): "{{step}} {{name}} {{host}}"},
+            {of_hosts("step_output", chosen("playbook")): "{{step}} {{output}} {{host}}"},
         ),
         over_time(
             "Each host alone",

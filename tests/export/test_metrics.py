@@ -409,6 +409,6 @@ def test_outputs_are_exported_by_host_up_to_the_limit():
     failed = HostOutcome("n2", "failed", figures={"k01": 5.0}, minimum={"k01": 4.0}, runs=3)
     stored(step(verb="shell", result=None, outcomes=(many, failed)))
     page = scrape()
-    assert page.by("host", "step_output", name="k01") == {"n1": 1, "n2": 5}
+    assert page.by("host", "step_output", output="k01") == {"n1": 1, "n2": 5}
     assert (page.value("step_output_minimum"), page.value("export_omitted", limit="outputs")) == (4, 8)
     assert page.by("host", "step_host_failed") == {"n2": 1}

@@ -95,7 +95,7 @@ def test_the_metrics_tell_what_happened(applied):
     assert {Path(into).name for into, value in undone.items() if value} == {"undo"}
     assert page.value("diagnosis_suspect_slowdown_ratio", kind="host", hosts="n2", confirmed="true") > 0.9
     assert page.find("diagnosis_pair_bus_bandwidth_bytes_per_second", tool="mpi", device="cpu")
-    assert page.value("step_output", step="disk", host="n1", name="gbps") == 3.5
+    assert page.value("step_output", step="disk", host="n1", output="gbps") == 3.5
     assert set(page.by("host", "host_up").values()) == {1}
     of_faults = (
         "topology_lint_rule",
@@ -218,7 +218,7 @@ def test_every_panel_has_rows_and_every_alert_fires(cluster, applied, tmp_path):
             lambda: ask(prometheus, "query", query="clusterctl_host_up == 0")["result"], what="n4 down"
         )
         assert {row["metric"]["host"] for row in down} == {"n4"}
-        cluster.revive()
+        cluster.mend("n4")
 
         absent = "ClusterctlMetricsAbsent"
         wait_until(lambda: firing(prometheus) == alerts - {absent}, what="the other alerts")

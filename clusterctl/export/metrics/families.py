@@ -56,9 +56,9 @@ FAMILIES = {
     "step_expectations": Family((*CELL, "metric", "outcome"), "How many expectations were met, or missed."),
     "step_host_failed": Family((*CELL, "host"), "1 for each host that a failed step blames."),
     "step_output": Family(
-        (*CELL, "host", "name"), "A number that the step gave on a host; of repeats, the median."
+        (*CELL, "host", "output"), "A number that the step gave on a host; of repeats, the median."
     ),
-    "step_output_minimum": Family((*CELL, "host", "name"), "The least of a repeated step's numbers."),
+    "step_output_minimum": Family((*CELL, "host", "output"), "The least of a repeated step's numbers."),
     "step_busy": Family((*CELL, "verb"), "1 if the step's last try was refused because its hosts were busy."),
     "run_status": Family(
         ("playbook", "kind", "status"), "1 for how the run ended, and 0 for the other ways."

@@ -46,8 +46,8 @@ def add_steps(sheet: Sheet, cells: Iterable[LabelledCell]) -> None:
             names = sorted(outcome.figures) if step.result is None or outcome.runs else []
             omitted += len(names[MAX_OUTPUTS:])
             for name in names[:MAX_OUTPUTS]:
-                sheet.set("step_output", {**on_host, "name": name}, outcome.figures[name])
-                sheet.set("step_output_minimum", {**on_host, "name": name}, outcome.minimum.get(name))
+                sheet.set("step_output", {**on_host, "output": name}, outcome.figures[name])
+                sheet.set("step_output_minimum", {**on_host, "output": name}, outcome.minimum.get(name))
         for build in step.builds:
             built = {"playbook": cell.playbook, "artifact": build.name, "platform": build.platform}
             sheet.set("build_duration_seconds", built, build.duration_s)
