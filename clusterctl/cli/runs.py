@@ -141,7 +141,9 @@ def show_command(
 
 
 def _print_run(terminal: Terminal, run: RunRecord, verbose: bool) -> None:
-    terminal.line((f"{run.kind} {run.name}", "bold"), f", started {local_time(run.started_at)}")
+    terminal.line(
+        (" ".join(dict.fromkeys((run.kind, run.name))), "bold"), f", started {local_time(run.started_at)}"
+    )
     if run.command:
         terminal.line(f"$ {join(run.command)}", style="dim")
     for warning in run.warnings:

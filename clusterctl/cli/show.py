@@ -155,8 +155,11 @@ def _figure(value: float | None) -> str:
 
 
 def _print_outputs(terminal: Terminal, step: StepRecord) -> None:
-    """What each host wrote to $CLUSTERCTL_OUTPUT. Hosts that wrote the same share a row."""
-    names = list(dict.fromkeys(name for each in step.outcomes for name in each.outputs))
+    """What each host wrote to $CLUSTERCTL_OUTPUT. Hosts that wrote the same share a row.
+
+    A repeated step gives its minimum and median itself; its last outputs would only mislead.
+    """
+    names = list(dict.fromkeys(name for each in step.outcomes if each.runs < 2 for name in each.outputs))
     alike: dict[tuple[str, ...], list[str]] = {}
     for each in sorted(step.outcomes, key=lambda each: each.status != "failed") if names else ():
         alike.setdefault(tuple(shorten(each.outputs.get(name, "-"), 60) for name in names), []).append(

@@ -85,10 +85,10 @@ class Run:
         self.cancel = execution.cancel  # set by Ctrl-C, SIGTERM or `runs cancel`
         self.began = self.ended = False
         self._record = record
-        self._planner = playbook and Planner(
-            playbook, inventory, record.id, store=self.store, fabric=options.fabric
-        )
-        execution.roster = self._planner and Roster(self._planner, inventory)
+        self._planner = None
+        if playbook:
+            self._planner = Planner(playbook, inventory, record.id, store=self.store, fabric=options.fabric)
+            execution.roster = Roster(self._planner, inventory)
         self._execution = execution
         self._lock = threading.Lock()
         self._reachable = ExitStack()
