@@ -1,0 +1,1 @@
+"""The switches and cables between hosts."""
