@@ -4,16 +4,18 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 from clusterctl.diagnose.levels import TWOFOLD, Side, Trial
 
 _PATTERN_CHANCE = 0.02
+_SLOT_CHANCE = 0.1  # over all slots; a GPU that is named this way stays unconfirmed
 
 
 class Part(NamedTuple):
     host: str
-    gpu: str = ""  # empty: the whole host
+    gpu: str | None = None  # None: the whole host
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +137,7 @@ class Cover:
         reach = {part: len(partners(trials, part.host)) for part, trials in open_trials.items()}
         ranked = sorted(
             (part for part in reach if reach[part] >= self._least_partners and part not in self._charged),
-            key=lambda part: (-reach[part], len(self._normal.get(part, ())), part),
+            key=lambda part: (-reach[part], len(self._normal.get(part, ())), part.host, part.gpu or ""),
         )
         for part in ranked:
             if any(self._pins(trial, part) for trial in open_trials[part]):
@@ -193,6 +195,37 @@ class Cover:
         return sorted(found[slot]) if chance <= _PATTERN_CHANCE else []
 
 
+def recurring_slots(charges: Sequence[Charge], trials: Sequence[Trial]) -> dict[Charge, str]:
+    """For hosts whose runs used several GPUs: the slot that their slow runs have in common beyond chance.
+
+    A host that is slow as a whole would have used each slot as often as the normal runs did.
+    """
+    normal = [side for trial in trials if trial.rating == "normal" for side in trial.sample.sides]
+    sound = {part for side in normal for part in parts_of(side)}
+    uses = Counter(gpu for side in normal for gpu in side.gpus)
+    setups = {each: {sides_of(trial, each.part.host)[0].gpus for trial in each.trials} for each in charges}
+    possible = {
+        each: {each.part.gpu}
+        if each.part.gpu
+        else {gpu for gpu in frozenset.intersection(*used) if Part(each.part.host, gpu) not in sound}
+        for each, used in setups.items()
+        if each.trials[0].rating == "slow" and max(map(len, used)) > 1
+    }
+    counts = Counter(gpu for gpus in possible.values() for gpu in gpus)
+
+    def chance(slot: str) -> float:
+        share = (uses[slot] + 1) / (len(normal) + 2)
+        return _at_least(counts[slot], len(possible), fmean(share ** len(setups[each]) for each in possible))
+
+    ranked = sorted((chance(slot), slot) for slot in counts if counts[slot] >= 3)
+    if not ranked or ranked[0][0] * len(uses | counts) > _SLOT_CHANCE:
+        return {}
+    (least, slot), *rivals = ranked
+    if any(other <= 3 * least and counts[rival] >= counts[slot] for other, rival in rivals):
+        return {}  # slots that always ran together
+    return {each: slot for each, gpus in possible.items() if slot in gpus and not each.part.gpu}
+
+
 def _slot_shares(trials: Sequence[Trial]) -> Mapping[str, float]:
     uses = Counter(gpu for t in trials for gpu in t.sample.sides[0].gpus | t.sample.sides[1].gpus)
     return {gpu: count / len(trials) for gpu, count in uses.items()}
@@ -200,8 +233,8 @@ def _slot_shares(trials: Sequence[Trial]) -> Mapping[str, float]:
 
 def _at_least(count: int, cases: int, share: float) -> float:
     """The binomial distribution's upper tail, in logarithms because the coefficients overflow a float."""
-    if share >= 1:
-        return 1.0
+    if not 0 < share < 1:
+        return min(share, 1.0)
     return sum(
         math.exp(
             math.log(math.comb(cases, hits)) + hits * math.log(share) + (cases - hits) * math.log1p(-share)

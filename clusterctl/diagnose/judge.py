@@ -1,14 +1,24 @@
 """From runs over pairs of hosts to a diagnosis. Live rounds and folders of logs both end here."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from clusterctl.diagnose import words
-from clusterctl.diagnose.cover import Charge, Cover, Part, by_part, partners, parts_of, sides_of
+from clusterctl.diagnose.cover import (
+    Charge,
+    Cover,
+    Part,
+    by_part,
+    islands,
+    partners,
+    parts_of,
+    recurring_slots,
+    sides_of,
+)
 from clusterctl.diagnose.levels import (
-    FASTEST_SHARE,
     THRESHOLD,
     TWOFOLD,
     Pair,
@@ -19,20 +29,54 @@ from clusterctl.diagnose.levels import (
     scatter,
     stands_out,
 )
+from clusterctl.diagnose.switches import Above, Uplinks, find_uplinks, whole_leaves
 from clusterctl.model.records import Diagnosis, PairRecord, Suspect
 
+_MANY_TIMES = math.log(3)
+_MEETINGS = 3  # with other hosts that are as slow, to show that they do not share a switch
 
-def judge(samples: Sequence[Sample], hosts: Iterable[str] = (), threshold: float = THRESHOLD) -> Diagnosis:
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """A diagnosis so far, and what the next round needs to know of it."""
+
+    found: Diagnosis
+    uplinks: Uplinks
+    fabric_known: bool
+    islands: Mapping[str, frozenset[str]]  # hosts that a chain of fast pairs joins
+    strangers: Mapping[str, Sequence[str]]  # slow hosts, and others as slow that each has still to meet
+    settled: Collection[tuple[str, ...]]  # hosts and links whose own runs leave no doubt
+
+
+def assess(
+    samples: Sequence[Sample],
+    hosts: Iterable[str] = (),
+    threshold: float = THRESHOLD,
+    above: Above | None = None,
+) -> Assessment:
     """`hosts` adds those that may have no sample. `threshold` is the least loss that counts as slow."""
     names = list(dict.fromkeys([*hosts, *sorted({host for sample in samples for host in sample.pair})]))
-    case = _settle(samples, len(names), threshold)
-    suspects = sorted(case.suspects(), key=lambda each: (not each.confirmed, each.hosts, each.device or ""))
-    blamed = {host for each in suspects if each.kind != "link" for host in each.hosts}
-    healthy = case.cleared() - blamed
-    return Diagnosis(
+    whole = case = _settle(samples, len(names), threshold)
+    uplinks = find_uplinks(whole.trials, above or {})
+    if uplinks.slow or uplinks.notes:
+        case = _settle(uplinks.for_hosts(samples), len(names), threshold)
+    suspects = case.suspects()
+    settled = {each.hosts for each in suspects if each.confirmed}
+    healthy = case.cleared() - {host for each in suspects if each.kind != "link" for host in each.hosts}
+    joined = islands(case.rated("normal", "middling"))
+    strangers = {} if above else _strangers(suspects, case.trials)
+    if above:
+        suspects = whole_leaves(suspects, healthy, above)
+    else:
+        suspects = [_unless_a_switch(each, strangers, joined, len(names)) for each in suspects]
+    suspects += uplinks.suspects.values()
+    suspects.sort(key=lambda each: (not each.confirmed, each.hosts, each.device or ""))
+    blamed = {host for each in suspects if each.kind in ("host", "gpu") for host in each.hosts}
+    unexplained = case.unexplained or ([] if suspects else _far_behind(whole.trials))
+    found = Diagnosis(
         rounds=max((sample.round for sample in samples), default=0),
         suspects=tuple(suspects),
-        failed=_pairs(case.rated("failed")),
+        failed=_pairs(whole.rated("failed")),
         pairs=tuple(
             PairRecord(each.pair, each.round, each.curve[max(each.curve)] if each.failure is None else None)
             for each in samples
@@ -41,30 +85,82 @@ def judge(samples: Sequence[Sample], hosts: Iterable[str] = (), threshold: float
         undecided=tuple(name for name in names if name not in healthy and name not in blamed),
         notes=(
             *words.shared_slots(suspects, case.normal),
-            *words.shared_by_links(suspects, case.trials),
-            *words.unexplained(case.unexplained, case.lone_normal),
+            *words.shared_by_links(suspects),
+            *uplinks.notes,
+            *words.unexplained(unexplained, case.lone_normal),
             *words.passing(case.passing),
             *words.mild(case.trials, healthy),
             *words.failures(case.trials, case.stray_failures, any(each.curve for each in samples)),
-            *words.limits(samples, case.trials, threshold),
+            *words.limits(samples, whole.trials, threshold),
         ),
-        unexplained=_pairs(case.unexplained),
+        unexplained=_pairs(unexplained),
     )
+    return Assessment(found, uplinks, bool(above), joined, strangers, settled)
 
 
 def _settle(samples: Sequence[Sample], host_count: int, threshold: float) -> "_Case":
     """Among a few noisy runs the fastest may agree by chance, and make the rest look slow. The scatter
     that such an explanation leaves over gives it away, and the runs are rated again with that noise."""
-    share = FASTEST_SHARE
     noise: dict[Hashable, float] = {}
     for _ in range(5):
-        case = _Case(rate(samples, threshold, share, noise), host_count)
-        wider = case.unforeseen_noise()
-        if not wider and (share != FASTEST_SHARE or not case.links_are_the_rule()):
+        case = _Case(rate(samples, threshold, noise), host_count)
+        if not (wider := case.unforeseen_noise()):
             break
         noise |= wider
-        share = share if wider else 0.5
     return case
+
+
+def _strangers(suspects: Sequence[Suspect], trials: Sequence[Trial]) -> dict[str, list[str]]:
+    """Hosts behind one slow uplink are as slow as each other with everyone else, and fast together."""
+    speeds = {each.hosts[0]: 1 - each.slowdown for each in suspects if each.kind == "host"}
+    met = {trial.sample.pair for trial in trials}
+    alike = math.exp(-max((trial.cut for trial in trials), default=0))
+    strangers = {}
+    for host, speed in speeds.items():
+        like = [
+            each
+            for each in speeds
+            if each != host and min(speed, speeds[each]) >= alike * max(speed, speeds[each])
+        ]
+        unmet = [each for each in like if (min(host, each), max(host, each)) not in met]
+        if unmet and len(like) - len(unmet) < _MEETINGS:
+            strangers[host] = unmet
+    return strangers
+
+
+def _unless_a_switch(
+    suspect: Suspect,
+    strangers: Mapping[str, Sequence[str]],
+    joined: Mapping[str, frozenset[str]],
+    host_count: int,
+) -> Suspect:
+    """With no fabric known, a suspect is not confirmed while a slow switch would explain its runs too.
+    A few slow hosts among many do not share a switch with each other alone."""
+    first, last = suspect.hosts[0], suspect.hosts[-1]
+    if suspect.kind == "link" and last not in joined.get(first, ()):
+        doubt = words.NOT_JOINED
+    elif suspect.kind == "host" and first in strangers and 10 * (len(strangers[first]) + 1) > host_count:
+        doubt = words.may_share_a_switch(strangers[first])
+    else:
+        return suspect
+    return (
+        replace(suspect, confirmed=False, evidence=(*suspect.evidence, doubt))
+        if suspect.confirmed
+        else suspect
+    )
+
+
+def _far_behind(trials: Sequence[Trial]) -> list[Trial]:
+    """Whatever was taken for normal or for noise, a pair that is always many times slower is not healthy."""
+    best = {
+        each.sample.pair: each
+        for each in sorted(trials, key=lambda each: each.level)
+        if each.rating != "failed"
+    }
+    bar = max((trial.level for trial in best.values()), default=0) - _MANY_TIMES
+    return [
+        replace(trial, level=trial.level - bar - _MANY_TIMES) for trial in best.values() if trial.level < bar
+    ]
 
 
 def _pairs(trials: Iterable[Trial]) -> tuple[Pair, ...]:
@@ -85,7 +181,7 @@ class _Finding:
 
 
 class _Case:
-    """Every bad trial, laid at the door of a host, a GPU, a link, a passing disturbance or nobody."""
+    """Every bad trial, put down to a host, a GPU, a link, a passing disturbance or nobody."""
 
     def __init__(self, trials: Sequence[Trial], host_count: int) -> None:
         self.trials = trials
@@ -116,6 +212,7 @@ class _Case:
         self._find_links(filter(failed.ends_clear, failed.left), least_runs=2)
         linked = {trial for link in self._links for trial in link}
         self.stray_failures = [trial for trial in failed.left if trial not in linked]
+        self._slots = recurring_slots(self._charges, trials)
         self._findings = [
             *map(self._finding, self._charges),
             *(_Finding(None, link, words.ONE_RUN if _runs(link) < 2 else None) for link in self._links),
@@ -123,11 +220,6 @@ class _Case:
 
     def rated(self, *ratings: str) -> list[Trial]:
         return [trial for trial in self.trials if trial.rating in ratings]
-
-    def links_are_the_rule(self) -> bool:
-        """On an oversubscribed fabric the few pairs that share a switch are fast, and the rest are normal."""
-        slow_links = _pairs(trial for link in self._links for trial in link if trial.rating == "slow")
-        return 2 * len(slow_links) > len(_pairs(self.trials))
 
     def unforeseen_noise(self) -> dict[Hashable, float]:
         """By kind of run, the scatter that this explanation leaves, where it is more than was assumed."""
@@ -230,6 +322,8 @@ class _Case:
                 "link", trials[0].sample.pair, None, loss, not doubt, words.link_evidence(trials, doubt)
             )
         host, gpu = charge.part
+        if slot := self._slots.get(charge):
+            gpu, doubt = slot, doubt or words.same_slot(slot, list(self._slots.values()).count(slot))
         good_partners = sorted(name for name in partners(trials, host) if Part(name) in self.normal)
         evidence = words.part_evidence(charge, trials, good_partners, self.normal, doubt)
-        return Suspect("gpu" if gpu else "host", (host,), gpu or None, loss, not doubt, evidence)
+        return Suspect("gpu" if gpu else "host", (host,), gpu, loss, not doubt, evidence)

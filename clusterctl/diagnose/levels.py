@@ -12,7 +12,7 @@ from clusterctl.bench.formulas import bus_factor
 from clusterctl.model.result import Result
 
 THRESHOLD = 0.12  # healthy pairs of a real cluster differ by up to 10%, depending on where they sit
-FASTEST_SHARE = 0.05  # normal is sought from the top down, so that it holds when most pairs are slow
+_FASTEST_SHARE = 0.05  # normal is sought from the top down, so that it holds when most pairs are slow
 TWOFOLD = math.log(2)
 _WIDEST_CUT = -math.log(0.6)  # past a loss of 40%, what looks like scatter is more likely a mix of faults
 _WIDEST_KNOWN_CUT = math.log(3)
@@ -21,9 +21,7 @@ _COARSE = 0.5  # GB/s; tools print two decimals, so below this the time is the f
 
 Point = tuple[int, str, str]  # a row's size in bytes, data type and operation
 Pair = tuple[str, str]
-FALSE_CONFIRMATIONS = (
-    0.01  # the chance, over all suspects that there could have been, that noise confirms one
-)
+FALSE_CONFIRMATIONS = 0.01  # the chance, over all possible suspects, that noise confirms one
 _LEAST_DEVIATION = 0.005  # a few runs that happen to agree do not prove that there is no noise
 _MANY = 10  # from this many values on, a median tells their scatter well enough
 
@@ -84,14 +82,15 @@ def sample_of(result: Result, sides: tuple[Side, Side], source: str) -> Sample:
     """Where a table repeats a row, the median stands for it."""
     figures = defaultdict(list)
     factor = bus_factor(result.collective, result.ranks) or 1
-    for row in result.rows:
+    for row in result.figures:
         if row.size_bytes and row.time_us > 0:
             printed = row.busbw or 0
             figure = printed if printed >= _COARSE else row.size_bytes / row.time_us / 1e3 * factor
             figures[row.size_bytes, row.dtype or "", row.op or ""].append(figure)
     like = result.tool, result.device, result.collective, result.ranks
-    if result.verdict == "invalid" or not figures:
-        return Sample(sides, source, failure="; ".join(result.reasons[:2]) or "nothing was timed", like=like)
+    if not figures:
+        why = "; ".join(result.reasons[:2]) or result.withheld or "nothing was timed"
+        return Sample(sides, source, failure=why, like=like)
     curve = {point: median(values) for point, values in figures.items()}
     sample = Sample(sides, source, curve, like=like)
     return sample if result.collective == "unknown" else replace(sample, collective=result.collective)
@@ -111,9 +110,7 @@ def robust_deviation(values: Sequence[float]) -> float:
     return 1.4826 * median(abs(value - centre) for value in values)
 
 
-def rate(
-    samples: Iterable[Sample], threshold: float, share: float, noise: Mapping[Hashable, float]
-) -> list[Trial]:
+def rate(samples: Iterable[Sample], threshold: float, noise: Mapping[Hashable, float]) -> list[Trial]:
     """Every sample that failed or has a like one to be compared with. `noise` is the deviation between
     runs of each kind, where more is known than their levels show."""
     trials = []
@@ -125,7 +122,7 @@ def rate(
             groups[sample.like].append(sample)
     for like, group in groups.items():
         known = min(_deviations(len(group)) * noise.get(like, 0), _WIDEST_KNOWN_CUT)
-        trials += _rate_group(group, max(-math.log1p(-threshold), known), share)
+        trials += _rate_group(group, max(-math.log1p(-threshold), known))
     mild = mild_hosts(trials)
     return [replace(trial, rating="middling") if _is_noise(trial, mild) else trial for trial in trials]
 
@@ -147,7 +144,7 @@ def _is_noise(trial: Trial, mild: Mapping[tuple[str, Hashable], float]) -> bool:
     return trial.rating == "slow" and any(mean and trial.level > mean - trial.cut / 2 for mean in means)
 
 
-def _rate_group(group: Sequence[Sample], least_cut: float, share: float) -> list[Trial]:
+def _rate_group(group: Sequence[Sample], least_cut: float) -> list[Trial]:
     levels = defaultdict(list)
     always: dict[Point, frozenset[str]] = {}
     for sample in group:
@@ -156,7 +153,7 @@ def _rate_group(group: Sequence[Sample], least_cut: float, share: float) -> list
             levels[point].append(math.log(figure))
             always[point] = always.get(point, hosts) & hosts
     reference = {
-        point: math.exp(_normal(values, least_cut, share)[0])
+        point: math.exp(_normal(values, least_cut)[0])
         for point, values in levels.items()
         if len(always[point]) < 2
     }
@@ -166,11 +163,11 @@ def _rate_group(group: Sequence[Sample], least_cut: float, share: float) -> list
             rated.append((sample, usual, math.log(relative_speed(sample.curve, usual))))
     if not rated:
         return []
-    centre, cut = _normal([level for _, _, level in rated], least_cut, share)
+    centre, cut = _normal([level for _, _, level in rated], least_cut)
     return [
         Trial(
             sample,
-            "slow" if level < centre - cut else "middling" if level < centre - cut / 2 else "normal",
+            rating_of(level - centre, cut),
             level - centre,
             usual,
             always[max(usual)],
@@ -181,15 +178,19 @@ def _rate_group(group: Sequence[Sample], least_cut: float, share: float) -> list
     ]
 
 
+def rating_of(level: float, cut: float) -> Literal["normal", "middling", "slow"]:
+    return "slow" if level < -cut else "middling" if level < -cut / 2 else "normal"
+
+
 def _deviations(count: int) -> float:
     return NormalDist().inv_cdf(1 - _STRAY_FLAGS / count)
 
 
-def _normal(levels: Sequence[float], least_cut: float, share: float) -> tuple[float, float]:
+def _normal(levels: Sequence[float], least_cut: float) -> tuple[float, float]:
     """The centre of the fastest cluster of levels, and how far from it a level is out of the ordinary."""
     ordered = sorted(levels, reverse=True)
     deviations = _deviations(len(ordered))
-    centre, cut = ordered[math.ceil(len(ordered) * share) - 1], least_cut
+    centre, cut = ordered[math.ceil(len(ordered) * _FASTEST_SHARE) - 1], least_cut
     band: list[float] = []
     for _ in range(20):
         near = [level for level in ordered if abs(level - centre) <= cut]

@@ -4,7 +4,6 @@ import hashlib
 import math
 import os
 import re
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator
@@ -12,23 +11,22 @@ from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
-from clusterctl import __version__
 from clusterctl.bench.logs import parse_log
-from clusterctl.diagnose.judge import judge
+from clusterctl.diagnose.judge import assess
 from clusterctl.diagnose.levels import THRESHOLD, Sample, Side, sample_of, sides_in
+from clusterctl.diagnose.results import store_diagnosis
+from clusterctl.diagnose.switches import groups_in, with_fabric
 from clusterctl.diagnose.words import listed, named
 from clusterctl.model.errors import InputError
 from clusterctl.model.records import Diagnosis, RunRecord
 from clusterctl.model.result import Result
-from clusterctl.model.secrets import Secrets
 from clusterctl.model.units import plural
-from clusterctl.store import Store, new_run_id
 
 MAX_FILES = 100_000
 _NEARLY_ALL = 0.8  # a sweep with this share of all pairs was probably meant to have the rest
 
 
-def judge_folder(folder: Path, threshold: float = THRESHOLD) -> Diagnosis:
+def judge_folder(folder: Path, threshold: float = THRESHOLD, fabric_file: Path | None = None) -> Diagnosis:
     sweep = _Sweep(folder)
     for path in _files(folder):
         sweep.read(path)
@@ -39,8 +37,13 @@ def judge_folder(folder: Path, threshold: float = THRESHOLD) -> Diagnosis:
             where=str(folder),
             hint="give nccl-tests or rccl-tests output with its 'Using devices' lines, a pair of hosts a run",
         )
-    found = judge(sweep.samples, threshold=threshold)
-    return replace(found, notes=(*found.notes, *sweep.notes()))
+    hosts, fabric = sorted({host for sample in sweep.samples for host in sample.pair}), None
+    if fabric_file:
+        from clusterctl.fabric.sources import read_fabric
+
+        fabric = read_fabric(fabric_file).as_named_by(hosts, {})
+    found = assess(sweep.samples, hosts, threshold, groups_in(fabric, hosts)).found
+    return with_fabric(replace(found, notes=(*found.notes, *sweep.notes())), fabric, hosts)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -163,21 +166,8 @@ def _digest(path: Path) -> bytes:
         return os.fsencode(path)
 
 
-def diagnose_logs(folder: Path, threshold: float, store: Store) -> RunRecord:
+def diagnose_logs(folder: Path, threshold: float, fabric_file: Path | None = None) -> RunRecord:
     """The run is named after the folder, so that a later sweep there replaces this one in the metrics."""
     started_at = time.time()
-    found = judge_folder(folder, threshold)
-    run = RunRecord(
-        new_run_id(),
-        folder.resolve().name or "logs",
-        "diagnose",
-        "failed" if found.faulty else "ok",
-        started_at,
-        time.time(),
-        command=("clusterctl", *sys.argv[1:]),
-        version=__version__,
-        diagnosis=found,
-    )
-    run = Secrets(os.environ).scrub(run)
-    store.add(run)
-    return run
+    found = judge_folder(folder, threshold, fabric_file)
+    return store_diagnosis(folder.resolve().name or "logs", found, started_at)

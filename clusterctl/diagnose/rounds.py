@@ -1,20 +1,23 @@
-"""Which pairs to measure next, until every host has a verdict."""
+"""Which pairs to measure next, until every host and uplink has a verdict."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from clusterctl.diagnose.judge import judge
+from clusterctl.diagnose.judge import Assessment, assess
 from clusterctl.diagnose.levels import THRESHOLD, Pair, Sample
+from clusterctl.diagnose.switches import Above, HostGroup, crossed
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import Diagnosis
 from clusterctl.model.units import plural
 
 USUAL_ROUNDS = 3
-MAX_ROUNDS = 8
+MAX_ROUNDS = 10
 _CONTROLS = 4  # healthy pairs run beside the retests, to show what is normal at that moment
 _SMALL_GROUP = 8
+_CROSSINGS = 4  # runs out of a group, after which another will not decide more
+_NEARBY = 64  # any host that has not been met will do, and a full search is quadratic
 
 # Given a round's number and its disjoint pairs. Fewer samples than pairs means that it was interrupted.
 Measure = Callable[[int, Sequence[Pair]], Iterable[Sample]]
@@ -24,11 +27,12 @@ def investigate(
     groups: Sequence[Sequence[str]],
     measure: Measure,
     *,
+    above: Above | None = None,
     all_pairs: bool = False,
     threshold: float = THRESHOLD,
     max_rounds: int | None = None,
 ) -> Diagnosis:
-    """Diagnose groups of like hosts, pairing each only within its group.
+    """Diagnose groups of like hosts, pairing each only within its group. `above` has their switches.
 
     `max_rounds` counts the rounds that follow the sweep of `all_pairs`. Without it, a small cluster,
     whose few runs tell little of its noise, does not go past the third for doubts that are small beside
@@ -51,31 +55,34 @@ def investigate(
         run(index + 1, [pair for sweep in sweeps if index < len(sweep) for pair in sweep[index]])
         for index in range(swept)
     )
-    found = judge(samples, hosts, threshold)
+    state = assess(samples, hosts, threshold, above)
     notes = [f"{fold(group)} has no like host to be paired with" for group in groups if len(group) == 1]
-    while going and (pairs := [pair for group in groups for pair in _Round(group, found).pairs()]):
-        done = found.rounds - swept
-        enough = (
-            not max_rounds and done >= USUAL_ROUNDS and len(hosts) <= _SMALL_GROUP and _lesser_doubts(found)
-        )
+    while going and any(plans := [_Round(group, state) for group in groups]):
+        done, switches_open = state.found.rounds - swept, any(plan.asks_of_switches for plan in plans)
+        small = not max_rounds and done >= USUAL_ROUNDS and len(hosts) <= _SMALL_GROUP
+        enough = small and not switches_open and _lesser_doubts(state.found)
         if enough or done >= (max_rounds or MAX_ROUNDS):
             notes.append(
                 f"stopped after {plural(done, 'round')} with questions open; --max-rounds allows more"
             )
-            found = _set_aside(found) if enough else found
+            state = replace(state, found=_set_aside(state.found)) if enough else state
             break
-        going = run(found.rounds + 1, pairs)
-        found = judge(samples, hosts, threshold)
+        going = run(state.found.rounds + 1, [pair for plan in plans for pair in plan.pairs])
+        state = assess(samples, hosts, threshold, above)
     if not going:
-        notes.append("interrupted: the findings rest on the runs that had finished")
-    return replace(found, notes=(*found.notes, *notes))
+        notes.append("interrupted: only the runs that had finished were judged")
+    return replace(state.found, notes=(*state.found.notes, *notes))
 
 
 def _lesser_doubts(found: Diagnosis) -> bool:
     """Whether every host has run, and all that no confirmed suspect explains is nearer to the fastest pair
     than to the slowest."""
-    culprits = [set(each.hosts) for each in found.suspects if each.confirmed]
-    rest = [each for each in found.pairs if not any(hosts <= set(each.hosts) for hosts in culprits)]
+    culprits = [each for each in found.suspects if each.confirmed]
+
+    def explained(pair: Pair) -> bool:
+        return any(sum(host in each.hosts for host in pair) == 1 + (each.kind == "link") for each in culprits)
+
+    rest = [each for each in found.pairs if not explained(each.hosts)]
     figures = [each.busbw for each in found.pairs if each.busbw]
     if not figures or not set(found.undecided) <= {host for each in rest for host in each.hosts}:
         return False
@@ -90,7 +97,7 @@ def _set_aside(found: Diagnosis) -> Diagnosis:
         found,
         suspects=tuple(each for each in found.suspects if each.confirmed),
         undecided=(*found.undecided, *(each.hosts[0] for each in doubts if each.kind == "host")),
-        notes=(*found.notes, *(f"left open, as it may be noise: {each.evidence[0]}" for each in doubts)),
+        notes=(*found.notes, *(f"not tested again, and may be noise: {each.evidence[0]}" for each in doubts)),
     )
 
 
@@ -104,12 +111,14 @@ def round_robin(hosts: Sequence[str]) -> Iterator[list[Pair]]:
 
 
 class _Round:
-    """One group's next round."""
+    """One group's next round. It is false if nothing is left to ask."""
 
-    def __init__(self, group: Sequence[str], found: Diagnosis) -> None:
-        self._found = found
+    def __init__(self, group: Sequence[str], state: Assessment) -> None:
+        self._state, self._found = state, state.found
+        self._above = state.uplinks.above
+        self._known = state.fabric_known
         self._place = {host: index for index, host in enumerate(group)}
-        self._records = [record for record in found.pairs if record.hosts[0] in self._place]
+        self._records = [record for record in state.found.pairs if record.hosts[0] in self._place]
         self._met: dict[str, Counter[str]] = defaultdict(Counter)
         self._best: dict[str, float] = {}
         for record in self._records:
@@ -118,32 +127,44 @@ class _Round:
             self._met[first][second] += 1
             self._met[second][first] += 1
         self._free = dict.fromkeys(group)
-        self._healthy = set(found.healthy)
-        self._blamed = {each.hosts[0] for each in found.suspects if each.kind == "host"}
-        self._chosen: list[Pair] = []
+        self._healthy = set(state.found.healthy)
+        self._blamed = {each.hosts[0] for each in state.found.suspects if each.kind == "host"}
+        self._load: Counter[HostGroup] = Counter()  # this round's pairs on each uplink
+        self._joined: dict[Hashable, Hashable] = {}  # islands that this round's pairs may join
+        self.pairs: list[Pair] = []
+        self.asks_of_switches = False
+        if len(group) > 1 and not self._hopeless():
+            self._choose()
 
-    def pairs(self) -> list[Pair]:
+    def __bool__(self) -> bool:
+        return bool(self.pairs)
+
+    def _choose(self) -> None:
         # Pairs that each hold one slow host all look alike, so everyone changes partners once; in a small
         # group, where two pairings can both be unlucky, twice.
-        size = len(self._place)
-        opening = self._found.rounds < (1 if size == 2 else 3 if size <= _SMALL_GROUP else 2)
-        links, doubtful = self._open_links(), self._open_hosts()
-        if size < 2 or not (opening or links or doubtful) or self._hopeless():
-            return []
-        for first, second in links:
+        size, rounds = len(self._place), self._found.rounds
+        opening = rounds < (1 if size == 2 else 3 if size <= _SMALL_GROUP else 2)
+        doubtful = self._open_hosts()
+        for first, second in self._open_links():
             if first in self._free and second in self._free:
                 self._take(first, second)
-        if self._needs_controls():
+        if doubtful and self._needs_controls():
             self._pair_up(self._free_healthy(), 1)
         for host in doubtful:
             self._pair(host, self._witnesses(host))
         # With too few good partners to go round, two doubtful hosts may yet clear each other.
         self._pair_up([host for host in doubtful if host in self._found.undecided], None)
-        for suspect in self._found.suspects:
-            if suspect.kind == "host":
-                self._pair(suspect.hosts[0], self._free_healthy())
-        self._pair_up(self._free_healthy(), None if opening else _CONTROLS)
-        return self._chosen
+        before = len(self.pairs)
+        for host, others in sorted(self._state.strangers.items(), key=lambda each: -len(each[1])):
+            self._pair(host, [other for other in others if other in self._free])
+        self._cross()
+        self.asks_of_switches = len(self.pairs) > before or bool(
+            self._state.strangers or self._open_uplinks()
+        )
+        if opening or self.pairs:
+            for host in sorted(self._blamed):
+                self._pair(host, self._free_healthy())
+            self._pair_up(self._free_healthy(), None if opening or self._scattered() else _CONTROLS)
 
     def _free_healthy(self) -> list[str]:
         return [host for host in self._free if host in self._healthy]
@@ -174,12 +195,14 @@ class _Round:
         slow = [
             (each.hosts[0], each.hosts[1])
             for each in self._found.suspects
-            if each.kind == "link" and not each.confirmed
+            if each.kind == "link" and not each.confirmed and each.hosts not in self._state.settled
         ]
         failed = [
             (first, second)
             for first, second in self._found.failed
-            if {first, second} <= self._healthy and self._met[first][second] < 2
+            if {first, second} <= self._healthy
+            and self._met[first][second] < 2
+            and self._usable(first, second)
         ]
         return [pair for pair in (*slow, *failed) if pair[0] in self._place]
 
@@ -187,30 +210,137 @@ class _Round:
         unconfirmed = [
             each.hosts[0] for each in self._found.suspects if each.kind == "host" and not each.confirmed
         ]
-        doubtful = [host for host in (*self._found.undecided, *unconfirmed) if host in self._place]
+        doubtful = {*self._found.undecided, *unconfirmed}
 
         def turns(host: str) -> tuple[int, float]:
-            met = self._met[host]
-            return sum(count for other, count in met.items() if other in self._healthy), self._best.get(
-                host, 0
-            )
+            met = self._met[host].items()
+            return sum(count for other, count in met if other in self._healthy), self._best.get(host, 0)
 
-        return sorted(sorted(doubtful, key=self._place.__getitem__), key=turns)
+        return sorted(
+            (host for host in self._place if host in doubtful and (host,) not in self._state.settled),
+            key=turns,
+        )
+
+    def _scattered(self) -> bool:
+        """Whether healthy hosts are not all joined by fast pairs yet, so that a switch may lie between."""
+        return (
+            not self._known and len({self._island(host) for host in self._healthy if host in self._place}) > 1
+        )
+
+    def _open_uplinks(self) -> dict[tuple[str, ...], Counter[Hashable]]:
+        """Groups whose way out is not known to be fast or slow, with whom each has been tried."""
+        uplinks = self._state.uplinks
+        healthy = [host for host in self._place if host in self._healthy]
+        members: dict[Hashable, list[str]] = defaultdict(list)
+        for host in healthy:
+            for group in self._above.get(host, ()) if self._known else [self._state.islands.get(host, host)]:
+                members[group].append(host)
+        done = uplinks.cleared | {group for group, suspect in uplinks.suspects.items() if suspect.confirmed}
+        found = {}
+        for key, hosts in members.items():
+            inside = set(hosts)
+            tried = Counter(
+                self._leaf(other)
+                for host in hosts
+                for other in self._met[host].elements()
+                if other in self._healthy and other not in inside
+            )
+            if key not in done and len(hosts) < len(healthy) and tried.total() < _CROSSINGS:
+                found[tuple(hosts)] = tried
+        return found
+
+    def _cross(self) -> None:
+        """One pair out of each group a round, since two would slow each other on a thin uplink."""
+        busy = {
+            self._leaf(host)
+            for pair in self.pairs
+            for host in pair
+            if self._known and set(pair) <= self._healthy and crossed(self._above, pair)
+        }
+        waiting = self._open_uplinks()
+        untried = {self._leaf(hosts[0]) for hosts, tried in waiting.items() if not tried}
+        for hosts, tried in sorted(waiting.items(), key=lambda each: each[1].total()):
+            inside = set(hosts)
+            free = sorted(
+                (host for host in self._free_healthy() if self._leaf(host) not in busy),
+                key=lambda host: self._met[host].total(),
+            )
+            own = next((host for host in free if host in inside), None)
+            if own and (
+                others := [
+                    host for host in free if host not in inside and self._island(host) != self._island(own)
+                ]
+            ):
+                other = min(
+                    others,
+                    key=lambda host: (
+                        tried[self._leaf(host)],
+                        self._met[own][host],
+                        self._behind_slow(host),
+                        self._leaf(host) not in untried,
+                    ),
+                )
+                busy |= {self._leaf(own), self._leaf(other)} if self._known else set()
+                self._take(own, other)
+
+    def _leaf(self, host: str) -> Hashable:
+        return self._above.get(host, (host,))[0] if self._known else self._state.islands.get(host, host)
+
+    def _island(self, host: str) -> Hashable:
+        if self._known:
+            return host
+        island: Hashable = self._state.islands.get(host, host)
+        while island in self._joined:
+            island = self._joined[island]
+        return island
+
+    def _behind_slow(self, host: str) -> bool:
+        return not self._state.uplinks.slow.isdisjoint(self._above.get(host, ()))
+
+    def _usable(self, first: str, second: str) -> bool:
+        """A run through a slow uplink says nothing of its hosts."""
+        slow = self._state.uplinks.slow
+        return not slow or slow.isdisjoint(crossed(self._above, (first, second)))
 
     def _pair_up(self, hosts: Sequence[str], most: int | None) -> None:
-        waiting = [host for host in hosts if host in self._free]
-        waiting.sort(key=lambda host: self._met[host].total())
-        for _ in range(len(waiting) // 2 if most is None else min(most, len(waiting) // 2)):
-            host = waiting.pop(0)
-            self._pair(host, waiting[:64])  # any unmet host will do, and a full search is quadratic
-            waiting.remove(self._chosen[-1][1])
+        """Where leaves are known, each host stays inside its own."""
+        by_leaf = defaultdict(list)
+        for host in sorted(hosts, key=lambda host: self._met[host].total()):
+            if host in self._free:
+                by_leaf[self._above.get(host, ())[:1] if self._known else ()].append(host)
+        stop = math.inf if most is None else len(self.pairs) + most
+        alone = [waiting.pop() for waiting in by_leaf.values() if len(waiting) == 1 and self._known]
+        for waiting in [*by_leaf.values(), [host for host in alone if host not in self._healthy]]:
+            while waiting and len(self.pairs) < stop:
+                if partner := self._pair(waiting.pop(0), waiting[:_NEARBY]):
+                    waiting.remove(partner)
 
-    def _pair(self, host: str, choices: Sequence[str]) -> None:
-        """Prefer a new partner, then a near name, which is likely to be on the same switch."""
-        if host in self._free and choices:
-            met, place = self._met[host], self._place[host]
-            self._take(host, min(choices, key=lambda other: (met[other], abs(self._place[other] - place))))
+    def _pair(self, host: str, choices: Sequence[str]) -> str | None:
+        """Prefer a new partner, on the same leaf or else with a near name, and one that joins two islands."""
+        if host not in self._free:
+            return None
+        met, place, island = self._met[host], self._place[host], self._island(host)
+
+        def cost(other: str) -> tuple[int, ...]:
+            route = crossed(self._above, (host, other)) if self._known else ()
+            load = sum(self._load[group] for group in route)
+            return (
+                met[other],
+                len(route),
+                load,
+                self._island(other) == island,
+                abs(self._place[other] - place),
+            )
+
+        usable = (other for other in choices if self._usable(host, other) and met[other] < _CROSSINGS)
+        if partner := min(usable, key=cost, default=None):
+            self._take(host, partner)
+        return partner
 
     def _take(self, first: str, second: str) -> None:
         del self._free[first], self._free[second]
-        self._chosen.append((first, second))
+        self.pairs.append((first, second))
+        self._load.update(crossed(self._above, (first, second)))
+        ends = self._island(first), self._island(second)
+        if ends[0] != ends[1] and {first, second} <= self._healthy and not self._met[first][second]:
+            self._joined[ends[1]] = ends[0]

@@ -3,23 +3,26 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
 
-from clusterctl.diagnose.cover import Charge, Part, islands, partners, sides_of
+from clusterctl.diagnose.cover import Charge, Part, partners, sides_of
 from clusterctl.diagnose.levels import Pair, Sample, Trial, mild_hosts
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import Suspect
 from clusterctl.model.units import format_size, plural
 
-ONE_RUN = "it rests on one sample; run the pair again"
-WITHIN_SCATTER = "the loss does not stand out from the scatter of so few runs"
-NEAR_THRESHOLD = "its runs lie on both sides of the threshold"
-NOTHING_PASSED = "no pair ran normally, so the fault may be in the job"
+ONE_RUN = "There is only one run. Run this pair again."
+WITHIN_SCATTER = "With so few runs, the loss could be noise."
+NEAR_THRESHOLD = "Some of its runs are above the threshold, and some below."
+NOTHING_PASSED = "No pair ran normally, so the fault may be in the job."
+ONE_LEAF = "It was tested against only one other leaf."
+NOT_JOINED = "unconfirmed: No chain of fast pairs joins these hosts, so a switch between them could be slow."
 _SHOWN = 4
 
 
-def listed(items: Iterable[str]) -> str:
+def listed(items: Iterable[str], between: str = ", ") -> str:
     every = list(items)
-    return ", ".join(every[:_SHOWN]) + (f" and {len(every) - _SHOWN} more" if len(every) > _SHOWN else "")
+    return between.join(every[:_SHOWN]) + (f" and {len(every) - _SHOWN} more" if every[_SHOWN:] else "")
 
 
 def named(pair: Pair) -> str:
@@ -28,10 +31,58 @@ def named(pair: Pair) -> str:
 
 def too_few(basis: str, witnesses: Collection[str]) -> str:
     if len(witnesses) > 1:
-        return "no run shows that its partners are sound"
+        return "None of its partners has a normal run."
     if basis == "slot":
-        return "it rests on one sample, and only the slot shared with other hosts tells it from its partner"
-    return "it rests on one sample, which a bad link to that partner would also explain"
+        return "Either end could be slow. This GPU is suspected because the same slot is slow on other hosts."
+    return "There is only one run, and a bad link to that partner would explain it too."
+
+
+def same_slot(slot: str, hosts: int) -> str:
+    return f"Any GPU in these runs could be slow. {slot} is suspected because {hosts} slow hosts used it."
+
+
+def may_share_a_switch(others: Sequence[str]) -> str:
+    return (
+        f"unconfirmed: It has not run with {fold(others)}, which is as slow. They could share a slow switch."
+    )
+
+
+def host_or_leaf(switch: str | None) -> str:
+    return f"unconfirmed: No host under {switch} ran normally, so that switch could be slow instead."
+
+
+def whose_uplink(switches: Sequence[str]) -> str:
+    return (
+        f"Cannot tell whose uplink is slow: {listed(switches)}, or a switch above them. "
+        "Add hosts under another leaf, or run `clusterctl fabric lint` on a dump."
+    )
+
+
+def look_like_switches(groups: Sequence[str]) -> str:
+    return (
+        f"Pairs are fast within {listed(groups, ' and within ')}, but slow between. These groups look like "
+        "switches, so no host is blamed. Name the fabric with --fabric FILE to find the switch."
+    )
+
+
+def slower_across(gap: float, groups: Sequence[str]) -> str:
+    loss = f"{-math.expm1(-gap):.0%} slower"
+    where = f"between {listed(groups)}, which look like switches," if groups else "between leaves"
+    return f"all pairs {where} are {loss} than pairs inside. That is taken for the fabric's design"
+
+
+def uplink_evidence(trials: Sequence[Trial], doubt: str | None) -> tuple[str, ...]:
+    lines = [*_runs(trials), "the hosts at both ends ran faster with other partners, so look at the uplinks"]
+    return (*lines, f"unconfirmed: {doubt}") if doubt else tuple(lines)
+
+
+def leaf_evidence(slow: Sequence[Suspect], confirmed: bool) -> tuple[str, ...]:
+    hosts = fold(each.hosts[0] for each in slow)
+    lines = [
+        *(each.evidence[0] for each in slow[:_SHOWN]),
+        "no host under this switch ran normally, even inside it",
+    ]
+    return (*lines, *[f"unconfirmed: {hosts} could each be slow instead."] * (not confirmed))
 
 
 def part_evidence(
@@ -47,7 +98,7 @@ def part_evidence(
         lines.append(f"{fold(good_partners)} ran normally with other hosts")
     used = {sides_of(trial, host)[0].gpus for trial in charge.trials}
     if charge.among:
-        lines.append(f"only with the GPUs {', '.join(charge.among)}, which no run separates")
+        lines.append(f"only with the GPUs {', '.join(charge.among)}, which always ran together")
     elif charge.part in normal:
         count = len(partners(normal[charge.part], host))
         lines.append(f"not in every run: it has normal ones with {plural(count, 'partner')}")
@@ -72,10 +123,14 @@ def _run(trial: Trial) -> str:
     sample = trial.sample
     if sample.failure is not None:
         return f"{named(sample.pair)} failed ({sample.source}): {sample.failure}"
-    top = max(trial.usual)
+    sizes = " to ".join(
+        dict.fromkeys(format_size(point[0]) for point in (min(trial.usual), max(trial.usual)))
+    )
+    speed = fmean(sample.curve[point] for point in trial.usual)
+    where = f"at {sizes}" if len(trial.usual) == 1 else f"on average over {sizes}"
     return (
-        f"{named(sample.pair)} lost {trial.loss:.0%} in {sample.collective} ({sample.source}): "
-        f"{sample.curve[top]:.3g} GB/s at {format_size(top[0])}, against a normal {trial.usual[top]:.3g}"
+        f"{named(sample.pair)} was {min(trial.loss, 0.99):.0%} slower in {sample.collective} "
+        f"({sample.source}): {speed:.3g} GB/s {where}, where {speed / math.exp(trial.level):.3g} is normal"
     )
 
 
@@ -83,7 +138,7 @@ def shared_slots(suspects: Sequence[Suspect], normal: Collection[Part]) -> Itera
     """Faults at the same bus id or NIC name on several hosts."""
     hosts = defaultdict(list)
     for each in suspects:
-        if each.device:
+        if each.device and each.kind != "switch":
             hosts[each.device].append(each.hosts[0])
     for device, slow in hosts.items():
         if len(slow) > 1:
@@ -95,28 +150,16 @@ def shared_slots(suspects: Sequence[Suspect], normal: Collection[Part]) -> Itera
             )
 
 
-def shared_by_links(suspects: Sequence[Suspect], trials: Sequence[Trial]) -> Iterator[str]:
-    links = [each.hosts for each in suspects if each.kind == "link"]
-    if len(links) < 2:
-        return
-    island = islands(trial for trial in trials if trial.rating == "normal")
-    across = Counter(frozenset(island.get(host, frozenset([host])) for host in link) for link in links)
-    divides = [groups for groups, count in across.items() if len(groups) == 2 and count >= 4]
-    for groups in divides:
-        first, second = sorted(fold(sorted(group)) for group in groups)
-        yield f"pairs are fast within {first} and within {second} but not across: look at what joins the two"
-    for host, count in Counter(host for link in links for host in link).items():
-        if count > 1 and not divides:
-            yield f"{count} of the suspect links end at {host}"
+def shared_by_links(suspects: Sequence[Suspect]) -> Iterator[str]:
+    ends = Counter(host for each in suspects if each.kind == "link" for host in each.hosts)
+    yield from (f"{count} of the suspect links end at {host}" for host, count in ends.items() if count > 1)
 
 
 def unexplained(trials: Sequence[Trial], lone_normal: bool) -> Iterator[str]:
     if lone_normal:
-        yield "one pair outruns all others: the evidence cannot decide if they are slow or it is lucky"
+        yield "one pair is faster than all others. The runs cannot decide if the others are slow; test again"
     elif trials:
-        yield "the evidence cannot decide which end of these slow pairs is at fault: " + "; ".join(
-            _runs(trials)
-        )
+        yield "the runs cannot decide which end of these pairs is slow: " + "; ".join(_runs(trials))
 
 
 def passing(trials: Sequence[Trial]) -> Iterator[str]:
@@ -127,7 +170,7 @@ def passing(trials: Sequence[Trial]) -> Iterator[str]:
 def mild(trials: Sequence[Trial], healthy: Collection[str]) -> Iterator[str]:
     losses = {host: -math.expm1(level) for (host, _), level in mild_hosts(trials).items() if host in healthy}
     if losses:
-        yield f"steadily a little slow, by up to {max(losses.values()):.0%}, and not blamed: {fold(losses)}"
+        yield f"up to {max(losses.values()):.0%} slower, which is under the threshold: {fold(losses)}"
 
 
 def failure_counts(trials: Iterable[Trial]) -> Counter[str]:
@@ -140,9 +183,9 @@ def failures(trials: Sequence[Trial], stray: Sequence[Trial], any_ran: bool) -> 
         yield f"every run failed, so the fault is likely the job's. The first: {_run(failed[0])}"
         return
     total = len({trial.sample.pair for trial in failed})
-    repeated = [f"{host} in {count}" for host, count in failure_counts(stray).most_common() if count > 1]
-    if repeated:
-        yield f"some hosts recur in the {total} failed pairs, too weakly to be blamed: {listed(repeated)}"
+    for host, count in failure_counts(stray).most_common(_SHOWN):
+        if count > 1:
+            yield f"{host} is in {count} of the {total} failed pairs. That is not proof; test it again."
     yield from _runs(stray, most=12)
 
 
@@ -155,7 +198,7 @@ def limits(samples: Sequence[Sample], trials: Sequence[Trial], threshold: float)
     if hubs := sorted({host for pair in rated for host in pair} - seen):
         yield f"{fold(hubs)} took part in every run of its kind, so nothing shows how fast it should be"
     if fast := sorted({trial.sample.pair for trial in trials if trial.level > 1.5 * trial.cut}):
-        yield f"well above the speed that was taken as normal: {listed(map(named, fast))}"
+        yield f"much faster than the other pairs: {listed(map(named, fast))}"
     widest = -math.expm1(-max((trial.cut for trial in trials), default=0))
     if widest > 1.25 * threshold:
-        yield f"like pairs scatter so widely that a loss under {widest:.0%} cannot be seen"
+        yield f"the runs are noisy, so a loss under {widest:.0%} cannot be seen"

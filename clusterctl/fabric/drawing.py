@@ -69,8 +69,8 @@ class _Diagram:
         self._text(
             _PAD, 46, f"{fabric.summary}, {plural(len(self._faults), 'finding')}", size=13, colour=_FAINT
         )
-        key = "Dot: cables to a spine. Green: a NIC. Grey: a NIC with no host name. "
-        self._text(_PAD, 64, key + "Red or brown: the finding with that number.", colour=_FAINT)
+        key = "Dot: cables to a spine. Green: a NIC. Grey: a NIC with no host. "
+        self._text(_PAD, 64, key + "Red or brown: a finding.", colour=_FAINT)
         y = 76.0
         for uppers, groups in self._sections:
             y = self._section(uppers, groups, y) + _PAD

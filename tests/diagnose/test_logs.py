@@ -124,7 +124,7 @@ def test_gpus_that_always_ran_together_name_only_their_host(tmp_path):
         (tmp_path / "-".join(pair)).write_text(text)
     (suspect,) = judge_folder(tmp_path).suspects
     assert (suspect.kind, suspect.hosts) == ("host", ("g1",))
-    assert "only with the GPUs 0000:3d:00.0, 0000:63:00.0, which no run separates" in suspect.evidence
+    assert "only with the GPUs 0000:3d:00.0, 0000:63:00.0, which always ran together" in suspect.evidence
 
 
 @pytest.mark.parametrize(
@@ -181,8 +181,8 @@ def test_a_group_behind_a_slow_uplink(tmp_path):
     found = judge_folder(
         sweep(tmp_path, dict.fromkeys(itertools.product(("g0", "g1"), [f"g{n}" for n in range(2, 8)]), 0.5))
     )
-    assert {each.kind for each in found.suspects} == {"link"}
-    assert "fast within g[0-1] and within g[2-7] but not across" in found.notes[0]
+    assert (blamed(found), len(found.healthy)) == ({"switch g0 g1?"}, 8)
+    assert "fast within g[0-1] and within g[2-7], but slow between" in found.suspects[0].evidence[-1]
 
 
 def test_pairs_that_share_a_switch_do_not_make_the_rest_slow(tmp_path):
@@ -191,7 +191,7 @@ def test_pairs_that_share_a_switch_do_not_make_the_rest_slow(tmp_path):
         sweep(tmp_path, {(f"g{a}", f"g{b}"): speed for (a, b), speed in across.items()}, hosts=9)
     )
     assert not found.faulty
-    assert "well above the speed that was taken as normal" in found.notes[0]
+    assert "between g[0-2], g[3-5], g[6-8], which look like switches, are 40% slower" in found.notes[0]
 
 
 @pytest.mark.parametrize(("again", "expected"), [(0.5, {"link g2 g5"}), (1, set())])
