@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from clusterctl.fleet.fleet import Fleet
 from clusterctl.model.errors import InputError, WorkError, suggest
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import StepRecord
@@ -49,10 +50,10 @@ class Once(Listener):
             return len(self._heard) <= _MOST_MESSAGES
 
 
-def choose_step(session: Run, name: str | None, suits: Callable[[Placed], bool]) -> Placed:
+def choose_step(run: Run, name: str | None, suits: Callable[[Placed], bool]) -> Placed:
     """The bench step of this name, or else the first that suits, or else the first."""
-    root = session.planner.playbook.root
-    benches = [placed for placed in session.planner.steps() if placed.verb == "bench"]
+    root = run.planner.playbook.root
+    benches = [placed for placed in run.planner.steps() if placed.verb == "bench"]
     if not benches:
         raise root["steps"].error("the playbook has no bench step", "`clusterctl init` writes examples")
     named = [placed for placed in benches if name in (None, placed.name)]
@@ -71,18 +72,22 @@ def with_deadline(placed: Placed, timeout_s: float | None) -> Placed:
 
 
 @contextmanager
-def holding(session: Run, hosts: Sequence[str], options: Options, listener: Listener) -> Iterator[None]:
+def holding(run: Run, hosts: Sequence[str], options: Options, listener: Listener) -> Iterator[None]:
     """Another job between two runs would be taken for a fault, or for a gain."""
-    left_out = session.inventory.left_out
+    left_out = run.inventory.left_out
     for why in dict.fromkeys(left_out.values()):
-        session.warn(f"left out {fold(name for name in left_out if left_out[name] == why)}: {why}")
-    with session.fleet.exclusive(hosts, wait_s=options.wait_s, cancel=session.cancel, on_wait=listener.say):
-        if not options.force and (users := session.fleet.gpu_users(hosts)):
-            raise WorkError(
-                f"other processes are using the GPUs of {fold(users)}",
-                hint="leave those hosts out with --hosts, or pass --force",
-            )
+        run.warn(f"left out {fold(name for name in left_out if left_out[name] == why)}: {why}")
+    with run.fleet.exclusive(hosts, wait_s=options.wait_s, cancel=run.cancel, on_wait=listener.say):
+        refuse_busy_gpus(run.fleet, hosts, force=options.force)
         yield
+
+
+def refuse_busy_gpus(fleet: Fleet, hosts: Sequence[str], *, force: bool) -> None:
+    if not force and (users := fleet.gpu_users(hosts)):
+        raise WorkError(
+            f"other processes are using the GPUs of {fold(users)}",
+            hint="leave those hosts out with --hosts, or pass --force",
+        )
 
 
 def why_failed(record: StepRecord) -> str:

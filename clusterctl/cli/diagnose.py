@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,13 @@ from click.core import ParameterSource
 
 from clusterctl.cli import options
 from clusterctl.cli.options import DURATION
-from clusterctl.cli.output import Styled, Terminal, json_option, print_json
+from clusterctl.cli.output import Terminal, json_option, print_json, status
 from clusterctl.diagnose.levels import THRESHOLD
 from clusterctl.diagnose.rounds import MAX_ROUNDS, USUAL_ROUNDS
+from clusterctl.diagnose.words import headline
 from clusterctl.model.hosts import fold
-from clusterctl.model.records import Diagnosis, RunRecord, Suspect
+from clusterctl.model.records import Diagnosis, RunRecord
 from clusterctl.model.units import plural
-
-_METHOD = ("step", "all_pairs", "max_rounds", "parallel", "timeout_s", "group_by", "narrow")
 
 
 class _Percent(click.ParamType):  # type: ignore[type-arg]
@@ -87,7 +87,7 @@ timeout_option = click.option(
     "--max-rounds",
     type=click.IntRange(1),
     metavar="N",
-    help="Pursue every doubt for up to N rounds, after the sweep of --all-pairs. "
+    help="Retest every suspect for up to N rounds, after the sweep of --all-pairs. "
     f"Default: {USUAL_ROUNDS}, and up to {MAX_ROUNDS} while that can matter.",
 )
 @click.option(
@@ -96,6 +96,10 @@ timeout_option = click.option(
 @click.option(
     "--narrow/--no-narrow", default=True, help="Look for the GPU or NIC inside a slow host. Default: do."
 )
+@click.option("--drain", is_flag=True, help="Drain the hosts with a confirmed fault of their own.")
+@options.fabric_option
+@options.push_option
+@options.textfile_option
 @step_option
 @timeout_option
 @options.set_option
@@ -108,13 +112,14 @@ timeout_option = click.option(
 def diagnose_command(
     playbook: Path | None,
     logs: Path | None,
-    threshold: float,
     hostfile: Path | None,
+    push: str | None,
+    textfile: Path | None,
     as_json: bool,
-    **live: Any,
+    **given: Any,
 ) -> int:
-    """Name the slow host, GPU, NIC or link, from a playbook's bench step run over pairs of hosts, or from
-    logs that you have. Exits 1 if a part is suspect, or a pair is slow or failed.
+    """Name the slow host, GPU, NIC, link or switch, from a playbook's bench step run over pairs of hosts, or
+    from logs that you have. Exits 1 if a part is suspect, or a pair is slow or failed.
 
     \b
     Examples:
@@ -125,64 +130,62 @@ def diagnose_command(
     if (playbook is None) == (logs is None):
         raise click.UsageError("give either a PLAYBOOK or --logs DIR")
 
-    from clusterctl.store import Store
+    from clusterctl.diagnose.results import document, write_hostfile
+    from clusterctl.export.outputs import Exports
 
-    terminal = Terminal(stderr=as_json)
-    if playbook:
-        run = _live(playbook, threshold, live, terminal)
-    else:
-        assert logs is not None
-        run = _from_logs(logs, threshold, live)
-    found = run.diagnosis
-    assert found is not None
-    print_diagnosis(terminal, found)
-    if run.status == "interrupted":
-        hostfile = None  # half a diagnosis must not replace a list that jobs rely on
-    with Store() as store:
-        written = store.write_output(
-            run.id, hostfile, "healthy.txt", "".join(f"{host}\n" for host in found.healthy)
-        )
+    terminal, exports = Terminal(stderr=as_json), Exports(push, textfile)
+    exports.check()
+    run = _from_logs(logs, given) if logs else _live(playbook, given, terminal)
+    assert run.diagnosis
+    print_diagnosis(terminal, run.diagnosis)
+    written = write_hostfile(run, hostfile)
     terminal.line(f"run {run.id}; healthy hosts in {written}", style="dim")
+    for warning in exports.write(run):
+        terminal.warn(warning)
     if as_json:
-        fields = {name: getattr(found, name) for name in Diagnosis.__slots__}
-        print_json({"run": run.id, "status": run.status, "hostfile": str(written), **fields})
+        print_json(document(run, written))
     return {"ok": 0, "interrupted": 130}.get(run.status, 1)
 
 
-def _live(playbook: Path, threshold: float, given: dict[str, Any], terminal: Terminal) -> RunRecord:
+def _live(playbook: Path | None, given: dict[str, Any], terminal: Terminal) -> RunRecord:
     from clusterctl.cli.live import Status
-    from clusterctl.diagnose.live import Method, diagnose
+    from clusterctl.diagnose.live import DiagnoseOptions, diagnose
     from clusterctl.run.run import Options, load
 
+    assert playbook
     loaded = load(playbook, given.pop("settings"))
-    method = Method(threshold=threshold, **{name: given.pop(name) for name in _METHOD})
-    with Status(terminal) as status:
-        return diagnose(loaded, Options(**given), method, status)
+    method = DiagnoseOptions(**{each.name: given.pop(each.name) for each in fields(DiagnoseOptions)})
+    with Status(terminal) as listener:
+        return diagnose(loaded, Options(**given), method, listener)
 
 
-def _from_logs(folder: Path, threshold: float, live: dict[str, Any]) -> RunRecord:
+def _from_logs(folder: Path, given: dict[str, Any]) -> RunRecord:
     from clusterctl.diagnose.logs import diagnose_logs
-    from clusterctl.store import Store
 
+    threshold, fabric = given.pop("threshold"), given.pop("fabric")
     context = click.get_current_context()
     for param in context.command.params:
-        if param.name in live and context.get_parameter_source(param.name) is ParameterSource.COMMANDLINE:
+        if param.name in given and context.get_parameter_source(param.name) is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{param.opts[0]} goes with a PLAYBOOK, not with --logs")
-    with Store() as store:
-        return diagnose_logs(folder, threshold, store)
+    return diagnose_logs(folder, threshold, fabric)
 
 
 def print_diagnosis(terminal: Terminal, found: Diagnosis) -> None:
     for suspect in found.suspects:
         terminal.line()
-        terminal.line(*_heading(suspect))
+        verdict = ("confirmed", "red") if suspect.confirmed else ("unconfirmed", "yellow")
+        terminal.line((headline(suspect), "bold"), ": ", verdict)
         for line in suspect.evidence:
             terminal.line("  ", (line, "dim"))
     terminal.line()
+    for fault in found.cabling:
+        terminal.line(status(fault.severity), f" [{fault.rule}] {fault.message}")
     for note in found.notes:
         terminal.line(("note: ", "bold"), note)
     if found.notes:
         terminal.line()
+    if not found.pairs:  # a check of the cabling
+        return
     confirmed = sum(each.confirmed for each in found.suspects)
     summary = (
         ("suspects", f"{len(found.suspects)}, {confirmed} confirmed" if found.suspects else "", "red"),
@@ -199,16 +202,3 @@ def print_diagnosis(terminal: Terminal, found: Diagnosis) -> None:
     )
     clean = "no slow part found; " if found.healthy and not found.faulty else ""
     terminal.line(f"{clean}{measured} over {plural(len({each.hosts for each in found.pairs}), 'pair')}")
-
-
-def _heading(suspect: Suspect) -> list[Styled]:
-    hosts = " + ".join(suspect.hosts)
-    name = (
-        f"{suspect.kind.upper()} {suspect.device} of {hosts}" if suspect.device else f"{suspect.kind} {hosts}"
-    )
-    loss = "fails" if suspect.slowdown == 1 else f"loses {min(suspect.slowdown, 0.99):.0%} of its bandwidth"
-    return [
-        (name, "bold"),
-        f" {loss}: ",
-        ("confirmed", "red") if suspect.confirmed else ("unconfirmed", "yellow"),
-    ]

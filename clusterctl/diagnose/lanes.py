@@ -1,19 +1,18 @@
-"""Inside a slow host: which GPU or NIC, from runs that use one of each."""
+"""Inside a slow host or leaf group: which GPU, NIC or leaf, and whether perftest is slow there too."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
-from queue import SimpleQueue
 from typing import Literal, NamedTuple
 
 from clusterctl import topology
 from clusterctl.diagnose import words
 from clusterctl.diagnose.levels import Pair, Sample, relative_speed
 from clusterctl.diagnose.pairs import PairBench
+from clusterctl.diagnose.switches import Above, crossed
+from clusterctl.fabric.model import Fabric
 from clusterctl.model.records import Diagnosis, Suspect
-from clusterctl.plan.scope import HCA_VARIABLE
-from clusterctl.run.listener import Listener
 from clusterctl.topology import Machine
 
 
@@ -92,9 +91,9 @@ def _split(
         ("nic", nic, Lane(near.gpu, lane.nic)),
     )
     return [
-        (kind, device, f"{layout.name(crossed)} also lost {found:.0%}, while {layout.name(near)} is normal")
-        for kind, device, crossed in halves
-        if (found := loss(crossed)) is not None and found > threshold
+        (kind, device, f"{layout.name(mixed)} also lost {found:.0%}, while {layout.name(near)} is normal")
+        for kind, device, mixed in halves
+        if (found := loss(mixed)) is not None and found > threshold
     ]
 
 
@@ -102,53 +101,89 @@ class _Abandoned(Exception):
     """Why a host cannot be narrowed."""
 
 
-def narrow_hosts(
-    bench: PairBench,
-    found: Diagnosis,
-    groups: Sequence[Sequence[str]],
-    threshold: float,
-    parallel: int | None,
-    listener: Listener,
-) -> Diagnosis:
-    parts: dict[Suspect, list[Suspect]] = {}
-    for group in groups:
-        healthy = [host for host in group if host in found.healthy]
-        slow = [
-            each
-            for each in found.suspects
-            if each.kind == "host" and each.confirmed and each.hosts[0] in group
-        ]
-        teams = list(zip(healthy[::2], healthy[1::2], strict=False))[:parallel]
-        if slow and teams:
-            parts |= zip(slow, _narrow_group(bench, slow, teams, threshold, listener), strict=True)
-    suspects = tuple(part for each in found.suspects for part in parts.get(each, [each]))
-    return replace(found, suspects=suspects, notes=(*words.shared_slots(suspects, ()), *found.notes))
+def teams(
+    suspects: Sequence[Suspect], healthy: Sequence[str], above: Above, slow: Collection[str]
+) -> Iterator[dict[Suspect, Pair]]:
+    """Waves in which each suspect has two healthy hosts of its own, as near as can be.
+
+    `slow` has the hosts behind slow uplinks, which serve only the suspects of their own leaf.
+    """
+    waiting = list(suspects)
+    while waiting:
+        wave: dict[Suspect, Pair] = {}
+        free = [host for host in healthy if not any(host in each.hosts[:2] for each in waiting)]
+        for suspect in list(waiting):
+            host = suspect.hosts[0]
+            distance = {other: len(crossed(above, (host, other))) for other in free}
+            if suspect.kind == "switch":
+                fit = [other for other in free if other not in slow and other not in suspect.hosts]
+            else:
+                fit = [other for other in free if not distance[other] or not (host in slow or other in slow)]
+            if len(team := sorted(fit, key=distance.__getitem__)[:2]) == 2:
+                wave[suspect] = team[0], team[1]
+                free = [other for other in free if other not in team]
+                waiting.remove(suspect)
+        if not wave:
+            return
+        yield wave
 
 
-def _narrow_group(
-    bench: PairBench, slow: Sequence[Suspect], teams: Sequence[Pair], threshold: float, listener: Listener
-) -> list[list[Suspect]]:
-    """Each slow host borrows a team of two healthy ones, so that as many are narrowed at once as can be."""
-    free: SimpleQueue[Pair] = SimpleQueue()
-    for team in teams:
-        free.put(team)
+@dataclass(frozen=True, slots=True)
+class Narrowing:
+    bench: PairBench
+    fabric: Fabric | None
+    threshold: float
 
-    def one(suspect: Suspect) -> list[Suspect]:
-        host, team = suspect.hosts[0], free.get_nowait()
+    def of(
+        self, found: Diagnosis, groups: Sequence[Sequence[str]], above: Above, parallel: int | None
+    ) -> Diagnosis:
+        parts: dict[Suspect, list[Suspect]] = {}
+        behind = {host for each in found.suspects if each.kind == "switch" for host in each.hosts}
+        for group in groups:
+            healthy = [host for host in group if host in found.healthy]
+            slow = [each for each in found.suspects if each.confirmed and each.hosts[0] in group]
+            for wave in teams(slow, healthy, above, behind):
+                with ThreadPoolExecutor(parallel or len(wave), "lane") as pool:
+                    parts |= zip(wave, pool.map(self._one, wave, wave.values()), strict=True)
+        suspects = tuple(part for each in found.suspects for part in parts.get(each, [each]))
+        return replace(found, suspects=suspects, notes=(*words.shared_slots(suspects, ()), *found.notes))
+
+    def _one(self, suspect: Suspect, team: Pair) -> list[Suspect]:
+        bench, host = self.bench, suspect.hosts[0]
+        pair = (host, suspect.hosts[1] if suspect.kind == "link" else team[0])
         try:
             layout = _layout(bench, host, team)
-            if len(layout.lanes) < 2:
-                return [suspect]
-            listener.say(f"{host}: trying each GPU and rail alone, with {team[0]}")
-            listener.progress(f"inside {host}")
-            return narrow(suspect, layout, lambda lane: _loss(bench, host, team, lane), threshold)
+            parts = [suspect]
+            if len(layout.lanes) > 1 and (suspect.kind == "host" or "," in (suspect.device or "")):
+                bench.say(f"{host}: trying each GPU and rail alone, with {team[0]}")
+                bench.progress(f"inside {host}")
+                parts = narrow(suspect, layout, lambda lane: _loss(bench, pair, team, lane), self.threshold)
+            parts = [self._on_the_wire(part, layout, pair, team) for part in parts]
         except _Abandoned as why:
-            return [replace(suspect, evidence=(*suspect.evidence, f"not narrowed to a GPU or NIC: {why}"))]
-        finally:
-            free.put(team)
+            return [_with(suspect, f"not narrowed to a GPU or NIC: {why}")]
+        return self._leaves(suspect, parts) if suspect.kind == "switch" else parts
 
-    with ThreadPoolExecutor(len(teams), "lane") as pool:
-        return list(pool.map(one, slow))
+    def _leaves(self, group: Suspect, parts: Sequence[Suspect]) -> list[Suspect]:
+        """What is slow on one rail of a whole leaf group is that rail's leaf."""
+        cables = self.fabric.hosts.get(group.hosts[0], {}) if self.fabric else {}
+        leaf_of = {nic.device: cable.switch.name for nic, cable in cables.items()}
+        leaves = [
+            replace(part, kind="switch", device=leaf_of[part.device])
+            for part in parts
+            if part.kind == "nic"
+            and part.device
+            and leaf_of.get(part.device) in (group.device or "").split(",")
+        ]
+        return leaves or [part for part in parts if part.kind == "switch"] or [group]
+
+    def _on_the_wire(self, part: Suspect, layout: Layout, pair: Pair, team: Pair) -> Suspect:
+        """perftest uses the NICs without NCCL, and so tells the two apart."""
+        bench = self.bench
+        if not layout.nics or part.kind == "gpu" or (bench.action and bench.action.tool == "perftest"):
+            return part
+        own = [lane for lane in layout.lanes if lane.nic is not None and layout.nics[lane.nic] == part.device]
+        loss = _loss(bench, pair, team, own[0] if own else None, bench_keys={"tool": "perftest"})
+        return _with(part, words.on_the_wire(loss, self.threshold))
 
 
 def _rails(machine: Machine) -> tuple[str, ...]:
@@ -160,10 +195,10 @@ def _rails(machine: Machine) -> tuple[str, ...]:
 
 def _layout(bench: PairBench, host: str, team: Pair) -> Layout:
     """The lanes are a healthy host's, since the slow one's binding would steer round a dead port."""
-    own, healthy = bench.machine(host), bench.machine(team[0])
+    own, healthy = bench.machines[host], bench.machines[team[0]]
     rails = _rails(healthy)
     for name in (host, team[1]):
-        if (count := len(_rails(bench.machine(name)))) != len(rails):
+        if (count := len(_rails(bench.machines[name]))) != len(rails):
             raise _Abandoned(f"{name} has {count} RDMA devices and {team[0]} has {len(rails)}")
     bindings = topology.bind(healthy, len(healthy.gpus)).bindings if healthy.gpus else ()
     near = [[rails.index(name) for name in binding.nics if name in rails] for binding in bindings]
@@ -173,33 +208,34 @@ def _layout(bench: PairBench, host: str, team: Pair) -> Layout:
     return Layout(tuple(gpu.busid for gpu in own.gpus), _rails(own), tuple(lanes))
 
 
-def _loss(bench: PairBench, host: str, team: Pair, lane: Lane) -> float | None:
-    control = _run(bench, (team[1], team[0]), lane)
+def _loss(
+    bench: PairBench, pair: Pair, team: Pair, lane: Lane | None, bench_keys: Mapping[str, str] | None = None
+) -> float | None:
+    changes = {"bench": bench_keys} if bench_keys else {}
+    control = _run(bench, (team[1], team[0]), lane, changes)
     if control.failure is not None:
         return None
-    probe = _run(bench, (host, team[0]), lane)
+    probe = _run(bench, pair, lane, changes)
     usual = {point: figure for point, figure in control.curve.items() if point in probe.curve}
     return 1 - relative_speed(probe.curve, usual) if usual else 1.0
 
 
-def _run(bench: PairBench, pair: Pair, lane: Lane) -> Sample:
+def _run(bench: PairBench, pair: Pair, lane: Lane | None, changes: Mapping[str, object]) -> Sample:
     """Both ends use the same lane: on a rail-only fabric, different rails cannot reach each other."""
-    machines = [bench.machine(host) for host in pair]
-    gpus = [machine.gpus[lane.gpu].busid for machine in machines]
-    rules = [
-        {
-            "rank": rank,
-            "gpu": gpu,
-            "env": {} if lane.nic is None else {HCA_VARIABLE: f"={_rails(machine)[lane.nic]}"},
-        }
-        for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True))
-    ]
-    ranks = bench.frame.modifier("ranks")
-    cell = bench.plan(pair, ranks=ranks.having(per_host=1) if ranks else {"per_host": 1}, bind=rules)
+    gpus = []
+    if lane:
+        machines = [bench.machines[host] for host in pair]
+        gpus = [machine.gpus[lane.gpu].busid for machine in machines]
+        rules = [
+            {"rank": rank, "gpu": gpu} | ({} if lane.nic is None else {"hca": _rails(machine)[lane.nic]})
+            for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True))
+        ]
+        changes = {**changes, "ranks": bench.one_rank(), "bind": rules}
+    cell = bench.plan(pair, **changes)
     sample = bench.run(pair, cell, "one lane", with_gpus=True)
     if sample is None:
         raise _Abandoned("interrupted")
-    for side, gpu in zip(sample.sides, gpus, strict=True):
+    for side, gpu in zip(sample.sides, gpus, strict=False):
         # A tool may print no more of a bus id than its bus.
         if side.gpus and {_bus(each) for each in side.gpus} != {_bus(gpu)}:
             raise _Abandoned(f"asked for {gpu} alone, the benchmark used {', '.join(sorted(side.gpus))}")

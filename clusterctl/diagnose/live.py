@@ -1,26 +1,34 @@
-"""Run a playbook's bench step over pairs of hosts until the slow parts are named."""
+"""Run a bench step over pairs of hosts until the slow parts are named."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 from clusterctl.bench.trials import Once, choose_step, holding, with_deadline
-from clusterctl.diagnose.lanes import narrow_hosts
+from clusterctl.diagnose.lanes import Narrowing
 from clusterctl.diagnose.levels import THRESHOLD, Pair, Sample
 from clusterctl.diagnose.pairs import PairBench
 from clusterctl.diagnose.rounds import investigate
+from clusterctl.diagnose.switches import groups_in, with_fabric
+from clusterctl.diagnose.words import headline
+from clusterctl.fabric.model import Fabric
+from clusterctl.fleet.cluster.members import drain_automatically
 from clusterctl.model.errors import InputError
 from clusterctl.model.hosts import Host, fold
-from clusterctl.model.records import RunRecord
+from clusterctl.model.records import Diagnosis, RunRecord
 from clusterctl.model.units import plural
+from clusterctl.plan.planner import Placed
+from clusterctl.plan.verb import Cell
 from clusterctl.playbook.loading import Playbook
+from clusterctl.playbook.templates import as_text
 from clusterctl.run.listener import Listener
-from clusterctl.run.run import Options, open_run
+from clusterctl.run.run import Options, Run, open_run
 
 
 @dataclass(frozen=True, slots=True)
-class Method:
+class DiagnoseOptions:
     step: str | None = None
     all_pairs: bool = False
     threshold: float = THRESHOLD
@@ -29,53 +37,91 @@ class Method:
     timeout_s: float | None = None
     group_by: str | None = None  # a label
     narrow: bool = True
+    drain: bool = False
 
 
-def diagnose(playbook: Playbook, options: Options, method: Method, listener: Listener) -> RunRecord:
-    listener.progress("connecting")
-    with open_run(playbook, options, Once(listener), kind="diagnose") as session:
-        placed = choose_step(session, method.step, lambda each: not each.step.get("each_host"))
-        bench = PairBench(session, with_deadline(placed, method.timeout_s))
-        if len(bench.hosts) < 2:
+def diagnose(playbook: Playbook, options: Options, method: DiagnoseOptions, listener: Listener) -> RunRecord:
+    with open_run(playbook, options, Once(listener), kind="diagnose") as run:
+        placed = choose_step(run, method.step, lambda each: not each.step.get("each_host"))
+        bench = _pair_bench(run, with_deadline(placed, method.timeout_s), listener)
+        groups = like_hosts(bench, method.group_by)
+        if all(len(group) == 1 for group in groups):
             raise InputError(
-                f"diagnose compares pairs of hosts, and this step has {plural(len(bench.hosts), 'host')}",
-                where=placed.step.where,
-                hint="start a cluster with `up` and `join`, or read existing logs with --logs",
+                "no two hosts are alike in architecture, GPUs and label, so no pair can be compared"
             )
-        groups = _like_hosts(bench, method.group_by)
-        listener.say(
-            f"step '{placed.name}'{bench.cell_text} over pairs of " + " and of ".join(map(fold, groups))
+        fabric = run.planner.fabric(list(bench.hosts.values()))
+        with holding(run, list(bench.hosts), options, listener):
+            found = examine(bench, groups, fabric, method)
+        if method.drain and not run.cancel.is_set():
+            found = replace(found, notes=(*found.notes, *_drain(run, found)))
+        return run.finish("failed" if found.faulty else "ok", diagnosis=found)
+
+
+def _pair_bench(run: Run, placed: Placed, listener: Listener) -> PairBench:
+    """A step with a matrix runs its first cell: hosts are compared, not settings."""
+    planner = run.planner
+    matrix = planner.matrix(placed)[0]
+    hosts = planner.hosts(placed, matrix)
+    if len(hosts) < 2:
+        raise InputError(
+            f"diagnose compares pairs of hosts, and this step has {plural(len(hosts), 'host')}",
+            where=placed.step.where,
+            hint="start a cluster with `up` and `join`, or read existing logs with --logs",
         )
+    frame = placed.frame.entering(placed.step)
+    frame = frame.seeing(matrix={**frame.matrix, **matrix})
+    reader = planner.reader(frame, hosts)
+    values = ", ".join(f"{key}={as_text(value)}" for key, value in frame.matrix.items())
+    listener.say(f"step '{placed.name}'" + f" ({values})" * bool(values))
 
-        def measure(number: int, pairs: Sequence[Pair]) -> list[Sample]:
-            listener.progress(f"round {number}")
-            samples = _run_round(bench, number, pairs, method.parallel)
-            listener.say(f"round {number}: {_summary(samples)}")
-            return samples
+    def make_cell(pair: Sequence[Host], changes: Mapping[str, Any]) -> Cell:
+        return planner.cell(replace(placed, step=placed.step.having(**changes)), matrix, pair)
 
-        with holding(session, list(bench.hosts), options, listener):
-            found = investigate(
-                groups,
-                measure,
-                all_pairs=method.all_pairs,
-                threshold=method.threshold,
-                max_rounds=method.max_rounds,
-            )
-            if bench.missed:
-                missed = (
-                    f"{plural(len(bench.missed), 'run')} missed the step's expectations: {bench.missed[0]}"
-                )
-                found = replace(found, notes=(*found.notes, missed))
-            if method.narrow and bench.on_accelerators and not session.cancel.is_set():
-                found = narrow_hosts(bench, found, groups, method.threshold, method.parallel, listener)
-        return session.finish("failed" if found.faulty else "ok", diagnosis=found)
+    by_name, machines = (
+        {host.name: host for host in hosts},
+        {host.name: reader.machine(host) for host in hosts},
+    )
+    return PairBench(by_name, machines, make_cell, run.execute, run.cancel, listener.say, listener.progress)
 
 
-def _like_hosts(bench: PairBench, label: str | None) -> list[list[str]]:
+def examine(
+    bench: PairBench, groups: Sequence[Sequence[str]], fabric: Fabric | None, method: DiagnoseOptions
+) -> Diagnosis:
+    above = groups_in(fabric, bench.hosts)
+    bench.say("pairs of " + " and of ".join(map(fold, groups)))
+    if fabric and above:
+        bench.say(f"switches from {fabric.source}: pairs inside each leaf first, then across")
+
+    def measure(number: int, pairs: Sequence[Pair]) -> list[Sample]:
+        bench.progress(f"round {number}")
+        cells = [bench.plan(pair) for pair in pairs]  # planning must be over before anything is timed
+        with ThreadPoolExecutor(method.parallel or len(pairs), "pair") as pool:
+            ran = pool.map(lambda pair, cell: bench.run(pair, cell, f"round {number}"), pairs, cells)
+            samples = [sample for sample in ran if sample]
+        bench.say(f"round {number}: {_summary(samples)}")
+        return samples
+
+    found = investigate(
+        groups,
+        measure,
+        above=above,
+        all_pairs=method.all_pairs,
+        threshold=method.threshold,
+        max_rounds=method.max_rounds,
+    )
+    if bench.missed:
+        missed = f"{plural(len(bench.missed), 'run')} missed the step's expectations: {bench.missed[0]}"
+        found = replace(found, notes=(*found.notes, missed))
+    if method.narrow and bench.on_accelerators and not bench.cancel.is_set():
+        found = Narrowing(bench, fabric, method.threshold).of(found, groups, above, method.parallel)
+    return with_fabric(found, fabric, bench.hosts)
+
+
+def like_hosts(bench: PairBench, label: str | None) -> list[list[str]]:
     """Coarser than a topology's fingerprint: a degraded link must not put its host in a class apart."""
 
     def kind(host: Host) -> Hashable:
-        machine = bench.machine(host.name)
+        machine = bench.machines[host.name]
         cards = (pci for pci in machine.tree.find("pci") if pci.first("gpu"))
         models = frozenset((pci.get("vendor"), pci.get("device")) for pci in cards)
         return host.arch, machine.accelerator, len(machine.gpus), models, host.labels.get(label or "")
@@ -87,17 +133,23 @@ def _like_hosts(bench: PairBench, label: str | None) -> list[list[str]]:
     groups = defaultdict(list)
     for host in bench.hosts.values():
         groups[kind(host)].append(host.name)
-    if all(len(group) == 1 for group in groups.values()):
-        raise InputError("no two hosts are alike in architecture, GPUs and label, so no pair can be compared")
     return list(groups.values())
 
 
-def _run_round(bench: PairBench, number: int, pairs: Sequence[Pair], parallel: int | None) -> list[Sample]:
-    # Planning takes this process's time, so it is over before anything is timed.
-    cells = [bench.plan(pair) for pair in pairs]
-    with ThreadPoolExecutor(parallel or len(pairs), "pair") as pool:
-        samples = pool.map(lambda pair, cell: bench.run(pair, cell, f"round {number}"), pairs, cells)
-        return [sample for sample in samples if sample]
+def bad_hosts(found: Diagnosis) -> dict[str, str]:
+    """Hosts with a confirmed fault of their own, worst first. A switch or a link is no reason to drop one."""
+    own = [each for each in found.suspects if each.confirmed and each.kind in ("host", "gpu", "nic")]
+    reasons: dict[str, str] = {}
+    for each in sorted(own, key=lambda each: -each.slowdown):
+        reasons.setdefault(each.hosts[0], headline(each))
+    return reasons
+
+
+def _drain(run: Run, found: Diagnosis) -> Sequence[str]:
+    reasons = {host: f"{why} (run {run.id})" for host, why in bad_hosts(found).items()}
+    if not reasons or run.fleet.shared is None:
+        return ["no host was drained: none has a confirmed fault of its own"]
+    return list(drain_automatically(run.fleet.shared, reasons, "diagnose").lines)
 
 
 def _summary(samples: Sequence[Sample]) -> str:

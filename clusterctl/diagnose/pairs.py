@@ -1,65 +1,68 @@
 """One bench step, planned and run on any two of its hosts."""
 
 import threading
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from clusterctl.bench.action import BenchAction
 from clusterctl.bench.trials import why_failed
 from clusterctl.diagnose.levels import Pair, Sample, Side, sample_of, sides_in
 from clusterctl.model.errors import ClusterctlError
-from clusterctl.plan.planner import Placed
+from clusterctl.model.hosts import Host
+from clusterctl.model.records import StepRecord
 from clusterctl.plan.verb import Cell
-from clusterctl.playbook.templates import as_text
-from clusterctl.run.run import Run
 from clusterctl.topology import Machine
 
 
+@dataclass
 class PairBench:
-    """A step with a matrix runs its first cell: hosts are compared, not settings."""
+    """The command and the step each plan and execute in their own way."""
 
-    def __init__(self, session: Run, placed: Placed) -> None:
-        self.session = session
-        self.placed = placed
-        self._matrix = session.planner.matrix(placed)[0]
-        hosts = session.planner.hosts(placed, self._matrix)
-        self.hosts = {host.name: host for host in hosts}
-        frame = placed.frame.entering(placed.step)
-        self.frame = frame.seeing(matrix={**frame.matrix, **self._matrix})
-        self._reader = session.planner.reader(self.frame, hosts)
-        self.missed: list[str] = []  # of the step's expectations, one for each run that missed any
-        self.on_accelerators = False
-        self._planning = threading.Lock()
+    hosts: Mapping[str, Host]
+    machines: Mapping[str, Machine]
+    make_cell: Callable[[Sequence[Host], Mapping[str, Any]], Cell]  # with these keys of the step replaced
+    execute: Callable[[Cell], StepRecord]
+    cancel: threading.Event
+    say: Callable[[str], None]
+    progress: Callable[[str], None]
+    missed: list[str] = field(default_factory=list)  # of the step's expectations: one for each run
+    on_accelerators: bool = False
+    action: BenchAction | None = None  # the first that ran
+    _planning: threading.Lock = field(default_factory=threading.Lock)
 
-    @property
-    def cell_text(self) -> str:
-        values = ", ".join(f"{key}={as_text(value)}" for key, value in self.frame.matrix.items())
-        return f" ({values})" if values else ""
-
-    def machine(self, host: str) -> Machine:
-        with self._planning:
-            return self._reader.machine(self.hosts[host])
-
-    def plan(self, pair: Pair, **changes: object) -> Cell | str:
-        """The cell, or why there is none. Once something has run, a host that is lost is evidence."""
-        placed = replace(self.placed, step=self.placed.step.having(**changes))
+    def plan(self, pair: Pair, **changes: object) -> Cell | ClusterctlError:
+        """Once something has run, a host that is lost is evidence and no reason to stop."""
         try:
             with self._planning:
-                return self.session.planner.cell(placed, self._matrix, [self.hosts[name] for name in pair])
+                return self.make_cell([self.hosts[name] for name in pair], changes)
         except ClusterctlError as error:
-            if not self.session.began:
+            if self.action is None:
                 raise
-            return error.message
+            return error
 
-    def run(self, pair: Pair, cell: Cell | str, source: str, *, with_gpus: bool = False) -> Sample | None:
+    def one_rank(self) -> dict[str, Any]:
+        """The step's `ranks`, with one on each host."""
+        assert self.action
+        launch = self.action.launch
+        own = {"mpirun": launch.mpirun, "mpirun_args": launch.mpirun_args}
+        return {"per_host": 1} | {key: value for key, value in own.items() if value}
+
+    def run(
+        self, pair: Pair, cell: Cell | ClusterctlError, source: str, *, with_gpus: bool = False
+    ) -> Sample | None:
         """None: the run was interrupted, which says nothing of the hosts."""
         sides = Side(pair[0]), Side(pair[1])
-        if isinstance(cell, str):
-            return Sample(sides, source, failure=cell)
-        record = None if self.session.cancel.is_set() else self.session.execute(cell)
-        if record is None or self.session.cancel.is_set():
+        if isinstance(cell, ClusterctlError):
+            return Sample(sides, source, failure=cell.message)
+        if self.action is None and isinstance(cell.action, BenchAction):
+            self.action = cell.action
+        record = None if self.cancel.is_set() else self.execute(cell)
+        if record is None or self.cancel.is_set():
             return None
         result = record.result
         missed = [check.message for check in record.checks if not check.passed]
-        if result is None or result.verdict == "invalid" or (record.status == "failed" and not missed):
+        if result is None or result.withheld or (record.status == "failed" and not missed):
             return Sample(sides, source, failure=why_failed(record))
         self.missed += missed[:1]
         self.on_accelerators |= result.device != "cpu"

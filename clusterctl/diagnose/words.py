@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from clusterctl.diagnose.cover import Charge, Part, partners, sides_of
-from clusterctl.diagnose.levels import Pair, Sample, Trial, mild_hosts
+from clusterctl.diagnose.levels import Sample, Trial, mild_hosts
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import Suspect
 from clusterctl.model.units import format_size, plural
@@ -25,8 +25,29 @@ def listed(items: Iterable[str], between: str = ", ") -> str:
     return between.join(every[:_SHOWN]) + (f" and {len(every) - _SHOWN} more" if every[_SHOWN:] else "")
 
 
-def named(pair: Pair) -> str:
+def named(pair: Sequence[str]) -> str:
     return " + ".join(pair)
+
+
+def headline(suspect: Suspect) -> str:
+    hosts = named(suspect.hosts) if suspect.kind == "link" else fold(suspect.hosts)
+    subject = {
+        "host": f"Host {hosts}",
+        "link": f"The link {hosts}",
+        "switch": f"Switch {suspect.device} (hosts {hosts})" if suspect.device else f"The network to {hosts}",
+    }.get(suspect.kind, f"{suspect.kind.upper()} {suspect.device} of {hosts}")
+    if suspect.slowdown == 1:
+        return f"{subject} fails"
+    return f"{subject} is {min(suspect.slowdown, 0.99):.0%} slower than the others"
+
+
+def on_the_wire(loss: float | None, threshold: float) -> str:
+    if loss is None:
+        return "perftest did not run on healthy hosts; install it to tell the network from the library"
+    if loss <= threshold:
+        return "perftest is normal here, so look at the GPUs and the library's settings, not at the network"
+    how = "fails" if loss == 1 else f"is {loss:.0%} slower"
+    return f"perftest {how} here too, so look at the NIC, its PCIe slot and the cables"
 
 
 def too_few(basis: str, witnesses: Collection[str]) -> str:

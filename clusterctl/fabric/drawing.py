@@ -76,8 +76,9 @@ class _Diagram:
             y = self._section(uppers, groups, y) + _PAD
         height = self._findings(y + _PAD)
         head = (
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{self._width:.0f}" height="{height:.0f}" role="img" '
-            f'viewBox="0 0 {self._width:.0f} {height:.0f}" font-family="Helvetica, Arial, sans-serif">'
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{self._width:.0f}" height="{height:.0f}" '
+            f'role="img" viewBox="0 0 {self._width:.0f} {height:.0f}" '
+            'font-family="Helvetica, Arial, sans-serif">'
             f'<title>{_safe(title)}</title><rect width="100%" height="100%" fill="#ffffff"/>'
         )
         return "\n".join([head, *self._back, *self._front, "</svg>\n"])
