@@ -227,7 +227,8 @@ def _run(bench: PairBench, pair: Pair, lane: Lane | None, changes: Mapping[str, 
         machines = [bench.machines[host] for host in pair]
         gpus = [machine.gpus[lane.gpu].busid for machine in machines]
         rules = [
-            {"rank": rank, "gpu": gpu} | ({} if lane.nic is None else {"hca": _rails(machine)[lane.nic]})
+            {"rank": rank, "gpu": gpu}
+            | ({} if lane.nic is None else {"hca": f"={_rails(machine)[lane.nic]}"})
             for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True))
         ]
         changes = {**changes, "ranks": bench.one_rank(), "bind": rules}

@@ -153,7 +153,7 @@ def _missing_nics(fabric: Fabric, host: str, home: Mapping[str, Switch]) -> Iter
 def _slow_links(fabric: Fabric) -> Iterator[CablingFault]:
     """A host's cable is compared with those of its leaf, and an uplink with all of its tier."""
     pools: dict[Hashable, list[Cable]] = defaultdict(list)
-    for cable in fabric.cables:
+    for cable in map(fabric.upward, fabric.cables):
         if cable.rate and cable.peer is not cable.switch:
             tier = (
                 max(fabric.tiers[cable.switch], fabric.tiers[cable.peer])
@@ -247,7 +247,7 @@ def _loops(fabric: Fabric) -> Iterator[CablingFault]:
     """Leaves that are cabled to each other as a rule are a mesh or a ring, and no fault."""
     level = [
         cable
-        for cable in fabric.cables
+        for cable in map(fabric.upward, fabric.cables)
         if isinstance(cable.peer, Switch)
         and cable.port
         and fabric.tiers[cable.peer] == fabric.tiers[cable.switch]
@@ -300,7 +300,7 @@ def _changes(fabric: Fabric, older: Fabric) -> Iterator[CablingFault]:
 
         return frozenset({(identity(cable.peer), cable.peer_port), (identity(cable.switch), cable.port)})
 
-    now, then = ({ends(cable): cable for cable in each.cables} for each in (fabric, older))
+    now, then = ({ends(cable): each.upward(cable) for cable in each.cables} for each in (fabric, older))
     added = {key: cable for key, cable in now.items() if key not in then}
     by_end = {end: key for key in added for end in key}
     for key, old in then.items():

@@ -167,6 +167,16 @@ class Fabric:
         """Every switch above the leaves."""
         return [switch for switch in self.switches if self.tiers[switch]]
 
+    def upward(self, cable: Cable) -> Cable:
+        """The cable with its lower end as the peer, whichever end the source listed first."""
+        peer = cable.peer
+        if isinstance(peer, NicPort) or self._place(peer) <= self._place(cable.switch):
+            return cable
+        return replace(cable, switch=peer, peer=cable.switch, port=cable.peer_port, peer_port=cable.port)
+
+    def _place(self, switch: Switch) -> tuple[int, str]:
+        return self.tiers[switch], switch.name
+
     def uppers(self, switch: Switch) -> list[Switch]:
         return by_name(other for other in self.neighbours(switch) if self.tiers[other] > self.tiers[switch])
 

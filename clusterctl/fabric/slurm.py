@@ -39,7 +39,7 @@ def read_conf(text: str, source: str) -> Fabric:
             nodes, children = (values.get(name, "").replace("(null)", "") for name in ("nodes", "switches"))
             if (
                 not values[key]
-                or not values.keys() & {"nodes", "switches"}
+                or not (values.get("nodes") or values.get("switches"))
                 or not all(equals for _, equals, _ in pairs)
             ):
                 raise InputError(
