@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from clusterctl.fabric.model import Cable, Fabric, NicPort, Rate, Switch
@@ -38,7 +38,7 @@ _DEVICE = _pattern(r"HCA-\d+|(?:mlx\d|hfi1|mthca|qib|bnxt_re|irdma|ionic)_?\w+|(
 _MODEL = _pattern(r"Mellanox|NVIDIA |ConnectX|InfiniHost|BlueField|QLogic|Voltaire|^MT\d{4}")
 _INSIDE_A_SWITCH = _pattern(r"Aggregation Node")  # SHARP's
 _LIKE_A_SWITCH = _pattern(r"^MF\d+;|switch|quantum|infiniscale|spine|leaf")
-_USUAL_PORT_COUNTS = {8, 12, 18, 24, 32, 36, 37, 40, 41, 64, 65, 72, 73, 80, 81, 128, 129, 144, 145}
+_USUAL_PORT_COUNTS = {12, 18, 24, 32, 36, 37, 40, 41, 64, 65, 72, 73, 80, 81, 128, 129, 144, 145}
 _CUT = "the dump is cut short, or is a partial scan; save the whole output of ibnetdiscover or iblinkinfo"
 
 
@@ -277,7 +277,9 @@ class _LinkInfo(_Dump):
                 f"the last switch lists only {plural(last, 'port')}", where=self.source, hint=_CUT
             )
         self.nodes = self._peers | self.nodes
-        return self.fabric()
+        fabric = self.fabric()
+        alone = "the dump lists only one switch; if the fabric has more, the file is cut short"
+        return replace(fabric, notes=(*fabric.notes, alone)) if only_switches and not others else fabric
 
 
 def _lane_speed(text: str) -> str | None:

@@ -140,13 +140,15 @@ def _missing_nics(fabric: Fabric, host: str, home: Mapping[str, Switch]) -> Iter
         there = _taken(fabric, leaf).get(port)
         if isinstance(there, NicPort) and not there.host:
             continue  # it is cabled, and has lost its name
-        like = _most(nic.device for nic in fabric.nics_on(leaf) if nic.rail == rail)
+        like = [nic.device for nic in fabric.nics_on(leaf) if nic.rail == rail]
+        if len(like) < 3 and len(set(home.values())) == 1:
+            continue  # two hosts with a second NIC make no rule
         expected = at_port(leaf, "" if there else port)
         yield _fault(
             "missing-link",
             "error",
             [host, leaf],
-            f"{host} {like} has no link; it belongs on {expected}. Check the cable, and `ibstat` on {host}.",
+            f"{host} {_most(like)} has no link; it belongs on {expected}. Check the cable, and `ibstat` on {host}.",
         )
 
 

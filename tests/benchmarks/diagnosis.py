@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.diagnose.simulation import blame_trials
+from tests.diagnose.simulation import blame_trials, mixed_trials
 
 
 def main(trials=120):
@@ -19,6 +19,12 @@ def main(trials=120):
             )
         met = figures["ours"][0] >= 0.99 and figures["ours"][1] < 0.01
         print(f"  target at least 99% and under 1%: {'met' if met else 'MISSED'}", flush=True)
+    right, wrong = mixed_trials(trials)
+    print(f"simulated, {trials} trials, 64 leaves with slow hosts, NICs and uplinks mixed")
+    print(
+        f"  {right:.2%} named as the right kind in five rounds; a healthy part confirmed in {wrong:.1%} of trials"
+    )
+    print(f"  target at least 99% and under 1%: {'met' if right >= 0.99 and wrong < 0.01 else 'MISSED'}")
 
 
 if __name__ == "__main__":

@@ -4,10 +4,14 @@ import itertools
 import math
 import random
 from collections import Counter
+from functools import partial
 from statistics import fmean, geometric_mean, median
 
-from clusterctl.diagnose.levels import Sample, Side
+from clusterctl.diagnose.lanes import Lane, Layout, narrow, teams
+from clusterctl.diagnose.levels import THRESHOLD, Sample, Side
 from clusterctl.diagnose.rounds import investigate
+from clusterctl.diagnose.switches import groups_in
+from clusterctl.fabric.sources import from_labels
 from clusterctl.tune.search import DEFAULTS, REPEATS, search
 
 POINT = (1 << 30, "float", "sum")
@@ -70,6 +74,70 @@ def blame_trials(trials, losses, count=1024):
         wrong["ours"] += any(set(each.hosts) - slow for each in suspects)
         wrong["rule"] += bool(ruled - slow)
     return {who: (found[who] / total, wrong[who] / trials) for who in ("ours", "rule")}
+
+
+class Leaves(Fabric):
+    """Hosts under leaves, in pods of eight leaves. A speed may also be a switch's uplink's, or a NIC's."""
+
+    RAILS = Layout(
+        tuple("abcd"), tuple(f"nic{rail}" for rail in range(4)), tuple(Lane(n, n) for n in range(4))
+    )
+
+    def __init__(self, leaves, size, speeds=(), *, across=1.0, shuffled=False, **options):
+        super().__init__(leaves * size, speeds, **options)
+        self.across = across
+        hosts = self.random.sample(self.hosts, len(self.hosts)) if shuffled else self.hosts
+        self.labels = {
+            host: {"leaf": f"leaf{index // size}", "spine": f"pod{index // size // 8}"}
+            for index, host in enumerate(hosts)
+        }
+        self.above = groups_in(from_labels(self.labels), self.hosts)
+
+    def speed(self, pair, nics=RAILS.nics):
+        first, second = (set(self.labels[host].values()) for host in pair)
+        parts = (*pair, *(first ^ second), *itertools.product(pair, nics))
+        speed = min(self.speeds.get(part, 1.0) for part in parts) * (self.across if first != second else 1)
+        return speed * self.random.lognormvariate(0, self.noise)
+
+    def named(self, **options):
+        """What is confirmed, down to the NIC, in the form of the keys of `speeds`."""
+        found = self.diagnose(above=self.above, **options)
+        sure = [each for each in found.suspects if each.confirmed]
+        behind = {host for each in found.suspects if each.kind == "switch" for host in each.hosts}
+        hosts = [each for each in sure if each.kind == "host"]
+        for wave in teams(hosts, found.healthy, self.above, behind):
+            for suspect, team in wave.items():
+                sure.remove(suspect)
+                sure += narrow(
+                    suspect, self.RAILS, partial(self._lane_loss, suspect.hosts[0], team), THRESHOLD
+                )
+        keys = {"host": lambda each: each.hosts[0], "switch": lambda each: each.device}
+        return {keys.get(each.kind, lambda each: (*each.hosts, each.device))(each) for each in sure}
+
+    def _lane_loss(self, host, team, lane):
+        nics = [self.RAILS.nics[lane.nic]]
+        return 1 - self.speed((host, team[0]), nics) / self.speed(team, nics)
+
+
+def mixed_trials(trials):
+    """1,024 hosts under 64 leaves, with up to 10 slow hosts, 10 slow NICs and 4 slow uplinks, each 20% to
+    80% down. The share of faults confirmed as what they are in five rounds, and of trials that confirm
+    a healthy part."""
+    right = total = wrong = 0
+    for seed in range(trials):
+        fabric = Leaves(64, 16, shuffled=True, seed=seed)
+        draw = fabric.random
+        hosts = draw.sample(fabric.hosts, 20)
+        parts = hosts[: draw.randint(1, 10)]
+        parts += [(host, draw.choice(Leaves.RAILS.nics)) for host in hosts[10 : 10 + draw.randint(1, 10)]]
+        parts += [f"leaf{number}" for number in draw.sample(range(64), draw.randint(1, 4))]
+        fabric.speeds = {part: draw.uniform(0.2, 0.8) for part in parts}
+        named = fabric.named(max_rounds=5)
+        right, total = right + len(named & set(parts)), total + len(parts)
+        wrong += bool(
+            named - set(parts) - {part[0] for part in parts}
+        )  # a host with a slow NIC is not healthy
+    return right / total, wrong / trials
 
 
 class Landscape:

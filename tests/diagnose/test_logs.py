@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import random
+import re
 import shutil
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from clusterctl.diagnose.logs import judge_folder
 from clusterctl.store import Store
 from tests.diagnose.sweeps import SIZES, SLOTS, log, sweep
+from tests.fabric.trees import FatTree
 from tests.support import clusterctl, clusterctl_json, shared
 
 SLOT = SLOTS[4]
@@ -115,6 +118,46 @@ def test_a_slot_that_is_slow_on_several_hosts_blames_no_partner(tmp_path, seed):
     assert len(found.suspects) >= 4
     assert {(each.hosts[0], each.device[:10]) for each in found.suspects} <= slow.keys()
     assert "slow at the same slot" in found.notes[0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("whole_hosts", [False, True])
+def test_a_slot_is_named_among_several_gpus_a_host(tmp_path, seed, whole_hosts):
+    """Each host uses its own four GPUs in every run, so no host's runs alone separate them."""
+    draw, others = random.Random(seed), [slot for slot in SLOTS if slot != SLOT]
+    slow = [f"g{n}" for n in range(9)]
+    used = {f"g{n}": draw.sample(SLOTS, 4) for n in range(17)}
+    used |= {} if whole_hosts else {host: [SLOT, *draw.sample(others, 3)] for host in slow}
+    used |= {} if whole_hosts else {f"g{n}": draw.sample(others, 4) for n in range(11, 17)}
+    for pair in itertools.combinations(used, 2):
+        speed = (40 if set(pair) & set(slow) else 100) * draw.uniform(0.99, 1.01)
+        (tmp_path / "-".join(pair)).write_text(log({host: used[host] for host in pair}, speed))
+    expected = {f"host {host}" if whole_hosts else f"gpu {host} {SLOT}?" for host in slow}
+    assert blamed(judge_folder(tmp_path)) == expected
+
+
+def test_each_line_of_evidence_has_bandwidths_that_give_its_loss(tmp_path):
+    for first, second in pairs("01 02 03 12 13 23"):
+        curve = dict(zip(SIZES, (20, 30, 60, 90) if first == "g0" else (70, 80, 90, 100), strict=True))
+        (tmp_path / (first + second)).write_text(log({first: SLOTS, second: SLOTS}, curve))
+    (suspect,) = judge_folder(tmp_path).suspects
+    loss, speed, normal = map(
+        float, re.search(r"was (\d+)%.* (\S+) GB/s.* (\S+) is normal", suspect.evidence[0]).groups()
+    )
+    assert [1 - speed / normal, suspect.slowdown] == pytest.approx([loss / 100] * 2, abs=0.01)
+
+
+def test_logs_with_a_fabric_name_the_switch_and_its_cabling_fault(tmp_path):
+    hosts = [f"node{n}" for n in range(9)]
+    slow = dict.fromkeys(itertools.product(hosts[:3], hosts[3:]), 0.5)
+    tree = FatTree(size=3, rails=1).unplug(("leaf0-0", 6))
+    (tmp_path / "dump").write_text(tree.text())
+    flags = "--logs", sweep(tmp_path / "logs", slow, hosts=hosts), "--fabric", tmp_path / "dump"
+    found = clusterctl_json("diagnose", *flags, "--textfile", tmp_path / "out.prom", expect=1)
+    (suspect,) = found["suspects"]
+    assert (suspect["kind"], suspect["device"], suspect["confirmed"]) == ("switch", "leaf0-0", True)
+    assert "in the fabric: leaf0-0 has 3 uplinks" in suspect["evidence"][-1]
+    assert 'device="leaf0-0"' in (tmp_path / "out.prom").read_text()
 
 
 def test_gpus_that_always_ran_together_name_only_their_host(tmp_path):

@@ -1,4 +1,4 @@
-"""Six test-bed hosts under three leaves, with real lldpd. In name order, neighbours are on different leaves."""
+"""Six test-bed hosts under three leaves, with real lldpd. Neighbours by name are on different leaves."""
 
 import subprocess
 
@@ -11,7 +11,7 @@ _SHAPE = "root tbf rate {} burst 64kb latency 50ms"
 
 
 class LeafBed(Bed):
-    """Three more hosts of the bed become the leaves. Its own bridge is the spine, and their eth0 the uplinks."""
+    """Three more hosts become the leaves, with eth0 as their uplink. The bed's own bridge is the spine."""
 
     def __init__(self):
         need_program("lldpd", "lldpcli")
@@ -19,7 +19,8 @@ class LeafBed(Bed):
 
     def start(self):
         for leaf, hosts in LEAVES.items():
-            script = f"hostname {leaf}; ip address flush eth0; ip link add br0 up type bridge; ip link set eth0 master br0"
+            script = f"hostname {leaf}; ip address flush eth0"
+            script += "; ip link add br0 up type bridge; ip link set eth0 master br0"
             for port, host in enumerate(hosts, 1):
                 self._on_switch(f"ip link set {host} netns {self._inits[_STANDS_FOR[leaf]]}")
                 script += f"; ip link set {host} name swp{port}; ip link set swp{port} master br0 up"

@@ -85,7 +85,7 @@ def test_hca_numbers_and_lost_names_are_no_faults():
 
 def test_a_link_that_could_be_faster():
     port = '  7 {}[  ] ==( 4X 25.78125 Gbps Active/  LinkUp)==>  {} 1[  ] "n{} HCA-1" ({})\n'
-    lines = [port.format(n, 10 + n, n, " Could be 53.125 Gbps" if n == 2 else " ") for n in range(1, 9)]
+    lines = [port.format(n, 10 + n, n, " Could be 53.125 Gbps" if n == 2 else " ") for n in range(1, 13)]
     (fault,) = lint(parse_fabric("Switch: 0x01 tor:\n" + "".join(lines), "file"))
     assert (
         "n2 HCA-1 port 1 to tor port 2 runs at 4xEDR (100 Gb/s), and both ends support 4xHDR" in fault.message

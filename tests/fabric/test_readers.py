@@ -62,9 +62,10 @@ def test_a_cut_dump_is_an_error_or_has_every_cable(simulated, tool):
     ends = [index for index, letter in enumerate(text) if letter == "\n"]
     for end in [*ends[::3], *range(0, len(text), 397)]:
         try:
-            assert len(parse_fabric(text[:end], tool).cables) == whole, text[:end][-300:]
+            fabric = parse_fabric(text[:end], tool)
         except InputError:
             continue
+        assert len(fabric.cables) == whole, text[:end][-300:]
 
 
 @given(data=st.data())
