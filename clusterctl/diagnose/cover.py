@@ -4,13 +4,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Literal, NamedTuple
 
 from clusterctl.diagnose.levels import TWOFOLD, Side, Trial
 
 _PATTERN_CHANCE = 0.02
-_SLOT_CHANCE = 0.1  # over all slots; a GPU that is named this way stays unconfirmed
+_SLOT_CHANCE = 0.05  # over all slots; a GPU that is named this way stays unconfirmed
 
 
 class Part(NamedTuple):
@@ -198,27 +197,30 @@ class Cover:
 def recurring_slots(charges: Sequence[Charge], trials: Sequence[Trial]) -> dict[Charge, str]:
     """For hosts whose runs used several GPUs: the slot that their slow runs have in common beyond chance.
 
-    A host that is slow as a whole would have used each slot as often as the normal runs did.
+    A host that is slow as a whole would have used each slot as often as the normal runs did, which is
+    what Fisher's exact test checks. Runs of one host on the same GPUs count once.
     """
-    normal = [side for trial in trials if trial.rating == "normal" for side in trial.sample.sides]
+    normal = {side for trial in trials if trial.rating == "normal" for side in trial.sample.sides}
     sound = {part for side in normal for part in parts_of(side)}
-    uses = Counter(gpu for side in normal for gpu in side.gpus)
-    setups = {each: {sides_of(trial, each.part.host)[0].gpus for trial in each.trials} for each in charges}
-    possible = {
-        each: {each.part.gpu}
-        if each.part.gpu
-        else {gpu for gpu in frozenset.intersection(*used) if Part(each.part.host, gpu) not in sound}
-        for each, used in setups.items()
-        if each.trials[0].rating == "slow" and max(map(len, used)) > 1
-    }
+    slow: set[Side] = set()
+    possible: dict[Charge, set[str]] = {}
+    for each in charges:
+        sides = {sides_of(trial, each.part.host)[0] for trial in each.trials}
+        if each.trials[0].rating == "slow" and any(len(side.gpus) > 1 for side in sides):
+            slow |= sides
+            always = frozenset.intersection(*(side.gpus for side in sides))
+            possible[each] = {gpu for gpu in always if Part(each.part.host, gpu) not in sound}
     counts = Counter(gpu for gpus in possible.values() for gpu in gpus)
+    every = slow | normal
+    uses = Counter(gpu for side in every for gpu in side.gpus)
 
     def chance(slot: str) -> float:
-        share = (uses[slot] + 1) / (len(normal) + 2)
-        return _at_least(counts[slot], len(possible), fmean(share ** len(setups[each]) for each in possible))
+        hits = range(sum(slot in side.gpus for side in slow), len(slow) + 1)
+        ways = (math.comb(uses[slot], n) * math.comb(len(every) - uses[slot], len(slow) - n) for n in hits)
+        return sum(ways) / math.comb(len(every), len(slow))
 
     ranked = sorted((chance(slot), slot) for slot in counts if counts[slot] >= 3)
-    if not ranked or ranked[0][0] * len(uses | counts) > _SLOT_CHANCE:
+    if not ranked or ranked[0][0] * len(uses) > _SLOT_CHANCE:
         return {}
     (least, slot), *rivals = ranked
     if any(other <= 3 * least and counts[rival] >= counts[slot] for other, rival in rivals):

@@ -25,6 +25,7 @@ from clusterctl.diagnose.levels import (
     Sample,
     Side,
     Trial,
+    ordered,
     rate,
     scatter,
     stands_out,
@@ -44,7 +45,7 @@ class Assessment:
     uplinks: Uplinks
     fabric_known: bool
     islands: Mapping[str, frozenset[str]]  # hosts that a chain of fast pairs joins
-    strangers: Mapping[str, Sequence[str]]  # slow hosts, and others as slow that each has still to meet
+    strangers: Mapping[str, Sequence[str]]  # slow hosts, and others that each may share a switch with
     settled: Collection[tuple[str, ...]]  # hosts and links whose own runs leave no doubt
 
 
@@ -64,11 +65,14 @@ def assess(
     settled = {each.hosts for each in suspects if each.confirmed}
     healthy = case.cleared() - {host for each in suspects if each.kind != "link" for host in each.hosts}
     joined = islands(case.rated("normal", "middling"))
-    strangers = {} if above else _strangers(suspects, case.trials)
+    strangers = {} if above else _strangers(suspects, whole.trials)
+    untried = {} if above else _untried_groups(set(names) - healthy, uplinks, whole.trials)
     if above:
         suspects = whole_leaves(suspects, healthy, above)
     else:
-        suspects = [_unless_a_switch(each, strangers, joined, len(names)) for each in suspects]
+        # A few slow hosts among very many are unlikely to have a switch to themselves.
+        unmet = {host: others for host, others in strangers.items() if 10 * (len(others) + 1) > len(names)}
+        suspects = [_unless_a_switch(each, unmet | untried, joined) for each in suspects]
     suspects += uplinks.suspects.values()
     suspects.sort(key=lambda each: (not each.confirmed, each.hosts, each.device or ""))
     blamed = {host for each in suspects if each.kind in ("host", "gpu") for host in each.hosts}
@@ -95,7 +99,7 @@ def assess(
         ),
         unexplained=_pairs(unexplained),
     )
-    return Assessment(found, uplinks, bool(above), joined, strangers, settled)
+    return Assessment(found, uplinks, bool(above), joined, strangers | untried, settled)
 
 
 def _settle(samples: Sequence[Sample], host_count: int, threshold: float) -> "_Case":
@@ -122,25 +126,42 @@ def _strangers(suspects: Sequence[Suspect], trials: Sequence[Trial]) -> dict[str
             for each in speeds
             if each != host and min(speed, speeds[each]) >= alike * max(speed, speeds[each])
         ]
-        unmet = [each for each in like if (min(host, each), max(host, each)) not in met]
+        unmet = [each for each in like if ordered(host, each) not in met]
         if unmet and len(like) - len(unmet) < _MEETINGS:
             strangers[host] = unmet
     return strangers
 
 
+def _untried_groups(
+    hosts: Collection[str], uplinks: Uplinks, trials: Sequence[Trial]
+) -> dict[str, list[str]]:
+    """A slow host may belong to a group that looks like a switch, until it has run with one of them."""
+    groups = list(dict.fromkeys(each[0] for each in uplinks.above.values()))[: _MEETINGS + 1]
+    if not uplinks.slow:
+        return {}
+    met = {trial.sample.pair for trial in trials}
+    untried = {
+        host: [
+            other
+            for group in groups
+            if met.isdisjoint(ordered(host, each) for each in group.hosts)
+            for other in group.hosts
+        ]
+        for host in sorted(hosts)
+        if host not in uplinks.above
+    }
+    return {host: others for host, others in untried.items() if others}
+
+
 def _unless_a_switch(
-    suspect: Suspect,
-    strangers: Mapping[str, Sequence[str]],
-    joined: Mapping[str, frozenset[str]],
-    host_count: int,
+    suspect: Suspect, unmet: Mapping[str, Sequence[str]], joined: Mapping[str, frozenset[str]]
 ) -> Suspect:
-    """With no fabric known, a suspect is not confirmed while a slow switch would explain its runs too.
-    A few slow hosts among many do not share a switch with each other alone."""
+    """With no fabric known, a suspect is not confirmed while a slow switch would explain its runs too."""
     first, last = suspect.hosts[0], suspect.hosts[-1]
     if suspect.kind == "link" and last not in joined.get(first, ()):
         doubt = words.NOT_JOINED
-    elif suspect.kind == "host" and first in strangers and 10 * (len(strangers[first]) + 1) > host_count:
-        doubt = words.may_share_a_switch(strangers[first])
+    elif suspect.kind == "host" and first in unmet:
+        doubt = words.may_share_a_switch(unmet[first])
     else:
         return suspect
     return (

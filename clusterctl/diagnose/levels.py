@@ -48,8 +48,7 @@ class Sample:
 
     @property
     def pair(self) -> Pair:
-        first, second = sorted(side.host for side in self.sides)
-        return first, second
+        return ordered(self.sides[0].host, self.sides[1].host)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,6 +67,10 @@ class Trial:
     @property
     def loss(self) -> float:
         return 1.0 if self.rating == "failed" else -math.expm1(self.level)
+
+
+def ordered(first: str, second: str) -> Pair:
+    return (first, second) if first < second else (second, first)
 
 
 def sides_in(result: Result) -> list[Side]:
@@ -188,12 +191,12 @@ def _deviations(count: int) -> float:
 
 def _normal(levels: Sequence[float], least_cut: float) -> tuple[float, float]:
     """The centre of the fastest cluster of levels, and how far from it a level is out of the ordinary."""
-    ordered = sorted(levels, reverse=True)
-    deviations = _deviations(len(ordered))
-    centre, cut = ordered[math.ceil(len(ordered) * _FASTEST_SHARE) - 1], least_cut
+    falling = sorted(levels, reverse=True)
+    deviations = _deviations(len(falling))
+    centre, cut = falling[math.ceil(len(falling) * _FASTEST_SHARE) - 1], least_cut
     band: list[float] = []
     for _ in range(20):
-        near = [level for level in ordered if abs(level - centre) <= cut]
+        near = [level for level in falling if abs(level - centre) <= cut]
         if near == band or not near:
             break
         band = near

@@ -151,9 +151,17 @@ class _Round:
         if doubtful and self._needs_controls():
             self._pair_up(self._free_healthy(), 1)
         for host in doubtful:
+            self._pair(
+                host,
+                [
+                    other
+                    for other in self._state.strangers.get(host, ())
+                    if other in self._free and other in self._healthy
+                ],
+            )
             self._pair(host, self._witnesses(host))
         # With too few good partners to go round, two doubtful hosts may yet clear each other.
-        self._pair_up([host for host in doubtful if host in self._found.undecided], None)
+        self._pair_up([host for host in doubtful if host in self._found.undecided], None, repeats=2)
         before = len(self.pairs)
         for host, others in sorted(self._state.strangers.items(), key=lambda each: -len(each[1])):
             self._pair(host, [other for other in others if other in self._free])
@@ -235,7 +243,9 @@ class _Round:
         for host in healthy:
             for group in self._above.get(host, ()) if self._known else [self._state.islands.get(host, host)]:
                 members[group].append(host)
-        done = uplinks.cleared | {group for group, suspect in uplinks.suspects.items() if suspect.confirmed}
+        done: set[Hashable] = {group for group, suspect in uplinks.suspects.items() if suspect.confirmed}
+        done |= set() if uplinks.notes else uplinks.cleared  # a few slow uplinks could pass for the design
+        leaves = {self._leaf(host) for host in healthy}
         found = {}
         for key, hosts in members.items():
             inside = set(hosts)
@@ -245,7 +255,9 @@ class _Round:
                 for other in self._met[host].elements()
                 if other in self._healthy and other not in inside
             )
-            if key not in done and len(hosts) < len(healthy) and tried.total() < _CROSSINGS:
+            others = len(leaves - set(map(self._leaf, hosts)))
+            most = _CROSSINGS * (1 if len(tried) >= min(others, _CROSSINGS - 1) else 2)
+            if key not in done and others and tried.total() < most:
                 found[tuple(hosts)] = tried
         return found
 
@@ -299,10 +311,10 @@ class _Round:
 
     def _usable(self, first: str, second: str) -> bool:
         """A run through a slow uplink says nothing of its hosts."""
-        slow = self._state.uplinks.slow
+        slow = self._state.uplinks.accused
         return not slow or slow.isdisjoint(crossed(self._above, (first, second)))
 
-    def _pair_up(self, hosts: Sequence[str], most: int | None) -> None:
+    def _pair_up(self, hosts: Sequence[str], most: int | None, repeats: int = _CROSSINGS) -> None:
         """Where leaves are known, each host stays inside its own."""
         by_leaf = defaultdict(list)
         for host in sorted(hosts, key=lambda host: self._met[host].total()):
@@ -312,10 +324,10 @@ class _Round:
         alone = [waiting.pop() for waiting in by_leaf.values() if len(waiting) == 1 and self._known]
         for waiting in [*by_leaf.values(), [host for host in alone if host not in self._healthy]]:
             while waiting and len(self.pairs) < stop:
-                if partner := self._pair(waiting.pop(0), waiting[:_NEARBY]):
+                if partner := self._pair(waiting.pop(0), waiting[:_NEARBY], repeats):
                     waiting.remove(partner)
 
-    def _pair(self, host: str, choices: Sequence[str]) -> str | None:
+    def _pair(self, host: str, choices: Sequence[str], repeats: int = _CROSSINGS) -> str | None:
         """Prefer a new partner, on the same leaf or else with a near name, and one that joins two islands."""
         if host not in self._free:
             return None
@@ -332,7 +344,7 @@ class _Round:
                 abs(self._place[other] - place),
             )
 
-        usable = (other for other in choices if self._usable(host, other) and met[other] < _CROSSINGS)
+        usable = (other for other in choices if self._usable(host, other) and met[other] < repeats)
         if partner := min(usable, key=cost, default=None):
             self._take(host, partner)
         return partner

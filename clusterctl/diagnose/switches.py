@@ -102,6 +102,8 @@ def _level(trial: Trial) -> float:
 class Uplinks:
     def __init__(self, trials: Sequence[Trial], above: Above) -> None:
         self.above = above
+        self._named = any(groups[0].switch for groups in above.values())
+        self.accused: set[HostGroup] = set()  # those that are slow whatever the others turn out to be
         self.notes: list[str] = []
         self.suspects: dict[HostGroup, Suspect] = {}
         self.slow: set[HostGroup] = set()  # what crosses these says nothing of its hosts
@@ -118,12 +120,15 @@ class Uplinks:
 
     def for_hosts(self, samples: Iterable[Sample]) -> list[Sample]:
         """The samples that can be held against a host, each to be compared only with those as far apart."""
-        routes = ((each, crossed(self.above, each.pair)) for each in samples)
-        return [
-            replace(each, like=(each.like, len(route))) if len(route) in self._apart else each
-            for each, route in routes
-            if self.slow.isdisjoint(route)
-        ]
+        kept = []
+        for each in samples:
+            route = crossed(self.above, each.pair)
+            ungrouped = not self._named and len(route) < 2  # it may belong to either group
+            if ungrouped or self.slow.isdisjoint(route):
+                kept.append(
+                    replace(each, like=(each.like, len(route))) if len(route) in self._apart else each
+                )
+        return kept
 
     def _rated_by_distance(self, trials: Sequence[Trial]) -> list[Trial]:
         """More hops or oversubscription slow every crossing alike. Up to half is taken for the design."""
@@ -139,12 +144,12 @@ class Uplinks:
         for distance, found in by_distance.items():
             best = max(trial.level for trial in found)
             top = [trial for trial in found if trial.level > best - trial.cut]
-            groups = {group for trial in top for group in self._crossed[trial.sample.pair]}
+            routes = [set(self._crossed[trial.sample.pair]) for trial in top]
             level = median(trial.level for trial in top)
-            if top[0].cut / 2 < base - level < TWOFOLD and len(groups) > distance:
+            if top[0].cut / 2 < base - level < TWOFOLD and not set.intersection(*routes):
                 usual[distance] = level
                 self._apart.add(distance)
-                self.notes.append(words.slower_across(base - level, self._unnamed(groups)))
+                self.notes.append(words.slower_across(base - level, self._unnamed(set.union(*routes))))
         levels = ((each, each.level - usual[len(self._crossed[each.sample.pair])]) for each in trials)
         return [
             trial
@@ -165,20 +170,20 @@ class Uplinks:
             pair = trial.sample.pair
             if trial.rating != "normal" and all(self._outran(host, trial) for host in pair):
                 against[trial] = [group for group in self._crossed[pair] if not self._outran(group, trial)]
-        named = any(groups[0].switch for groups in self.above.values())
         sole = defaultdict(list)
         for trial, groups in against.items():
-            if len(groups) == 1 and named:
+            if len(groups) == 1 and self._named:
                 sole[groups[0]].append(trial)
         for group, trials in sole.items():
             if any(trial.rating != "middling" for trial in trials):
                 self._accuse(group, trials, self._doubt(group, trials))
+                self.accused.add(group)
         shared = defaultdict(list)
         for trial, groups in against.items():
             if trial.rating != "middling" and self.suspects.keys().isdisjoint(groups):
                 for group in groups:
                     shared[group].append(trial)
-        self._undecided(shared if named else dict(filter(self._looks_like_a_switch, shared.items())))
+        self._undecided(shared if self._named else dict(filter(self._looks_like_a_switch, shared.items())))
 
     def _looks_like_a_switch(self, entry: tuple[HostGroup, list[Trial]]) -> bool:
         """One host at either end of all the slow runs could be a matter of its links."""

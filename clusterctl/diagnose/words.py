@@ -63,9 +63,7 @@ def same_slot(slot: str, hosts: int) -> str:
 
 
 def may_share_a_switch(others: Sequence[str]) -> str:
-    return (
-        f"unconfirmed: It has not run with {fold(others)}, which is as slow. They could share a slow switch."
-    )
+    return f"unconfirmed: It has not run with {fold(others)}. They could share a slow switch."
 
 
 def host_or_leaf(switch: str | None) -> str:

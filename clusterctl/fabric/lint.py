@@ -148,7 +148,8 @@ def _missing_nics(fabric: Fabric, host: str, home: Mapping[str, Switch]) -> Iter
             "missing-link",
             "error",
             [host, leaf],
-            f"{host} {_most(like)} has no link; it belongs on {expected}. Check the cable, and `ibstat` on {host}.",
+            f"{host} {_most(like)} has no link; it belongs on {expected}. "
+            f"Check the cable, and `ibstat` on {host}.",
         )
 
 

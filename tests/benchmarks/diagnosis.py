@@ -21,9 +21,8 @@ def main(trials=120):
         print(f"  target at least 99% and under 1%: {'met' if met else 'MISSED'}", flush=True)
     right, wrong = mixed_trials(trials)
     print(f"simulated, {trials} trials, 64 leaves with slow hosts, NICs and uplinks mixed")
-    print(
-        f"  {right:.2%} named as the right kind in five rounds; a healthy part confirmed in {wrong:.1%} of trials"
-    )
+    print(f"  {right:.2%} named as the right kind in five rounds")
+    print(f"  a healthy part confirmed in {wrong:.1%} of trials")
     print(f"  target at least 99% and under 1%: {'met' if right >= 0.99 and wrong < 0.01 else 'MISSED'}")
 
 

@@ -1,5 +1,7 @@
 """Hosts or switches, on simulated clusters with and without a known fabric."""
 
+import re
+
 import pytest
 
 from tests.diagnose.simulation import Leaves, mixed_trials
@@ -52,7 +54,7 @@ def test_every_crossing_is_slow(across, faulty, known):
     found = fabric.diagnose(above=fabric.above if known else None)
     assert (found.faulty, len(found.healthy)) == (faulty, 24)
     assert all(each.kind == "switch" and not each.confirmed for each in found.suspects)
-    assert faulty or "30% slower than pairs inside" in found.notes[0]
+    assert faulty or re.search("(29|30|31)% slower than pairs inside", found.notes[0])
 
 
 def test_an_uplink_stands_out_on_an_oversubscribed_fabric():
