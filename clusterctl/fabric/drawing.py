@@ -15,7 +15,7 @@ from clusterctl.model.records import CablingFault
 from clusterctl.model.text import printable
 from clusterctl.model.units import plural
 
-_CELL, _PAD, _LETTER = 24, 16, 6.6  # pixels; a letter's usual width at the small size
+_CELL, _PAD, _LETTER = 24, 16, 7.2  # pixels; a letter's usual width at the small size
 _MOST_LISTED = 200
 _INK, _FAINT, _WIRE, _PANEL, _SPINE = "#1f2933", "#52606d", "#9aa5b1", "#f1f5f9", "#2563eb"
 _SEVERITIES = {"error": "#dc2626", "warning": "#b45309"}
@@ -176,12 +176,12 @@ class _Diagram:
     def _mark(self, x: float, y: float, *parts: str) -> bool:
         if colour := self._colour(*parts):
             number = self._marks[frozenset(parts)]
-            self._cell(x, y, colour, str(number), self._faults[number - 1].message, ink="#ffffff")
+            self._cell(x, y, colour, f"#{number}", self._faults[number - 1].message, ink="#ffffff")
         return bool(colour)
 
     def _findings(self, y: float) -> float:
         for number, fault in enumerate(self._faults[:_MOST_LISTED], 1):
-            self._cell(_PAD + 10, y - 4, _SEVERITIES[fault.severity], str(number), fault.rule, ink="#ffffff")
+            self._cell(_PAD + 10, y - 4, _SEVERITIES[fault.severity], f"#{number}", fault.rule, ink="#ffffff")
             for line in textwrap.wrap(
                 f"{fault.rule}: {fault.message}",
                 int((self._width - 4 * _PAD) / _LETTER),
@@ -200,7 +200,7 @@ class _Diagram:
         self._front.append(
             f"<g><title>{_safe(tip)}</title>{_rect(x - 9, y - 9, 18, 18, fill, radius=radius)}"
         )
-        self._text(x, y + 4, label, colour=ink, anchor="middle", size=11 if len(label) < 3 else 9)
+        self._text(x, y + 4, label, colour=ink, anchor="middle", size=(11, 11, 10, 8, 7)[min(len(label), 4)])
         self._front.append("</g>")
 
     def _line(self, x1: float, y1: float, x2: float, y2: float, colour: str) -> None:

@@ -180,7 +180,7 @@ def test_the_picture_marks_each_fault_and_keeps_names_as_text():
         for each in picture
         if each.tag.endswith("g") and each[1].get("fill") == "#dc2626" and " port " in each[0].text
     }
-    assert marked == {"1", "2", "3", "4", "5"}
+    assert marked == {"#1", "#2", "#3", "#4", "#5"}
     assert "<b>&\\x01" in [each.text for each in picture]
 
 
