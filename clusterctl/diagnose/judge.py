@@ -136,9 +136,7 @@ def _untried_groups(
     hosts: Collection[str], uplinks: Uplinks, trials: Sequence[Trial]
 ) -> dict[str, list[str]]:
     """A slow host may belong to a group that looks like a switch, until it has run with one of them."""
-    groups = list(dict.fromkeys(each[0] for each in uplinks.above.values()))[: _MEETINGS + 1]
-    if not uplinks.slow:
-        return {}
+    groups = list(dict.fromkeys(each[0] for each in uplinks.above.values()))[: 2 * _MEETINGS]
     met = {trial.sample.pair for trial in trials}
     untried = {
         host: [

@@ -75,16 +75,17 @@ def crossed(above: Above, pair: Pair) -> list[HostGroup]:
 
 
 def find_uplinks(trials: Sequence[Trial], above: Above) -> Uplinks:
+    """With no fabric known, the groups that account for the most slow runs."""
     if above:
         return Uplinks(trials, above)
+    guesses = [Uplinks(trials, {})]
     for fast in _fast_runs(trials):
         groups = {each for each in islands(fast).values() if len(each) > 1}
         found = [HostGroup(tuple(sorted(each, key=natural_order))) for each in sorted(groups, key=min)]
         if len(found) > 1:
-            uplinks = Uplinks(trials, {host: (group,) for group in found for host in group.hosts})
-            if uplinks.suspects or uplinks.notes:
-                return uplinks
-    return Uplinks(trials, {})
+            guesses.append(Uplinks(trials, {host: (group,) for group in found for host in group.hosts}))
+    samples = [trial.sample for trial in trials]
+    return min(guesses, key=lambda guess: (len(guess.for_hosts(samples)), not guess.notes))
 
 
 def _fast_runs(trials: Sequence[Trial]) -> Iterator[list[Trial]]:

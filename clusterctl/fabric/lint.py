@@ -55,6 +55,8 @@ def _taken(fabric: Fabric, switch: Switch) -> dict[str, Switch | NicPort]:
 
 
 def _rails(fabric: Fabric) -> Iterator[CablingFault]:
+    if not any(cable.port for cable in fabric.cables):
+        return  # a list of hosts under switches, which knows no NICs
     homes = {group: _homes(fabric, group) for group in fabric.leaf_groups}
     for group, home in homes.items():
         hosts = _like_hosts(fabric, group, home)
