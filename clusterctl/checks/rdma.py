@@ -159,36 +159,39 @@ def _state(port: RdmaPort, siblings: Sequence[RdmaPort], elsewhere: float | None
     yield DeviceCheck("port-state", port.label)
     if port.active:
         return
-    up, total = sum(each.active for each in siblings), len(siblings)
-    ethernet, cards = (
-        port.link_layer.lower() == "ethernet",
-        len({each.card or each.device for each in siblings}),
-    )
-    message = f"the port is {port.state}"
-    if "linkup" in port.state.lower() and not ethernet:
-        fix = "see that a subnet manager runs, and that it has taken this port"
+    severity: Severity | None = "error"
+    fix = _CABLE
+    if "linkup" in port.state.lower() and port.link_layer.lower() != "ethernet":
+        why, fix = "it has a link but no address", "see that a subnet manager runs, and knows this port"
+    elif port.needed or elsewhere:
+        why = port.needed or "it is active on like hosts"
+    else:
+        severity = _by_siblings(port, siblings) if elsewhere is None else None
+        why = f"{sum(each.active for each in siblings)} of the {len(siblings)} ports of its kind are active"
+    if severity:
         yield HostFinding(
-            "port-state", "error", f"{message}: it has a link but no address", port.label, "inspect", fix
+            "port-state", severity, f"the port is {port.state}, and {why}", port.label, "inspect", fix
         )
-        return
-    why = port.needed or ("it is active on like hosts" if elsewhere else "")
-    if not why and elsewhere is None:
-        half = up * 2 == total >= 8 and cards == total and not ethernet
-        if half or (
-            up * (4 if ethernet else 2) >= total * (3 if ethernet else 1)
-            and up * 2 > total
-            and not _full_set(up)
-        ):
-            why = f"{up} of its {total} siblings are active"
-        elif not up and cards > 1 and not ethernet:
-            why = "so is every other port of its kind"
-    if why:
-        yield HostFinding("port-state", "error", f"{message}, and {why}", port.label, "inspect", _CABLE)
-    elif elsewhere is None and not ethernet and (not up or (cards == total and not _full_set(up))):
-        fix = "if it should be in use, check its cable and switch port"
-        yield HostFinding("port-state", "warning", message, port.label, "inspect", fix)
     else:
         yield f"{port.label} is down, and taken as unused"
+
+
+def _by_siblings(port: RdmaPort, siblings: Sequence[RdmaPort]) -> Severity | None:
+    """How sure it is that a port should be up. Second ports and Ethernet ports are often left empty."""
+    up, total = sum(each.active for each in siblings), len(siblings)
+    cards = len({each.card or each.device for each in siblings})
+    infiniband, one_a_card = port.link_layer.lower() != "ethernet", cards == total
+    if not up:
+        if infiniband:
+            return "error" if cards > 1 else "warning"
+        return "warning" if cards >= 4 else None
+    if one_a_card and up * 2 == total >= 8:
+        return "error"
+    if _full_set(up) and (up * 2 >= total or not one_a_card):
+        return None
+    if up * 2 > total:
+        return "error" if infiniband or one_a_card or total >= 8 else "warning"
+    return "warning" if one_a_card and (infiniband or total >= 4) else None
 
 
 def _rate(port: RdmaPort, siblings: Sequence[RdmaPort], elsewhere: float | None) -> Iterator[Judgement]:

@@ -109,6 +109,19 @@ def expect(words):
             ["temperature warning inspect"],
         ),
         (npu_table("OK", "OK"), []),
+        (
+            "| 4  Ascend910 | Alarm | -  49  0 / 0 |\n| 1  9 | 0000:8F:00.0 | 0  0 / 0  5/ 65536 |",
+            ["npu-health error reset NPU4.1"],
+        ),
+        (
+            "| 2  | Ascend950 | Alarm | 20.7  71 |\n|  |  | 0000:71:00.0 | 9 |\n| 3 | Ascend950 | OK | 20.7  71 |",
+            ["npu-health error reset NPU2"],
+        ),
+        (
+            "| 0  910B3 | OK | 90.1  40 |\n| 1  910B3 | Warning | 90.1  40 |",
+            ["npu-health warning watch NPU1"],
+        ),
+        (ibstat(*["e:up"] * 7, "e:down"), ["port-state error inspect mlx5_7"]),
         (npu_table("OK", "Critical"), ["npu-health error reboot NPU1"]),
         (npu_ecc(0) + npu_ecc(5, double=2), ["ecc error reset NPU5"]),
         (npu_link_history(2, "UP", "DOWN", "UP"), []),

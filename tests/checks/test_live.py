@@ -92,9 +92,9 @@ def test_ascend(host):
 
 
 def test_an_npu_that_npu_smi_lacks(host):
-    assert brief(atlas(host, cards=3).check("accelerators")) == [
-        ("gpu-lost", "error", "0000:c3:00.0", "reboot")
-    ]
+    assert atlas(host, cards=3).check("accelerators").status == "warning"
+    host.write("proc/2", comm="kthreadd")
+    assert brief(host.check("accelerators")) == [("gpu-lost", "error", "0000:c3:00.0", "reboot")]
 
 
 def test_npu_ports(host):

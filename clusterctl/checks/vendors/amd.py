@@ -40,10 +40,10 @@ _NAMES = {
     "temperature_limit_c": ("limit.slowdown_hotspot_temperature",),
     "memory_temperature_c": (
         *("temperature.mem", "memory_temperature", "temperature (sensor memory) (c)"),
-        "temperature_mem (c)",
+        *("temperature (sensor mem) (c)", "temperature_mem (c)"),
     ),
     "memory_temperature_limit_c": ("limit.slowdown_vram_temperature",),
-    "busy_percent": ("usage.gfx_activity", "gpu use (%)"),
+    "busy_percent": ("usage.gfx_activity", "gpu use (%)", "dcu use (%)"),
     "pcie_width": ("pcie.width", "pcie.current_lanes", "pcie_link_width (lanes)"),
     "pcie_max_width": ("bus.max_pcie_width",),
     "pcie_speed": ("pcie.speed",),
@@ -116,7 +116,9 @@ def parse(text: str) -> Accelerators | None:
     cards, driver = _documents(text)
     gpus = [_gpu(normal_busid(_text(flat, "busid")) or name, flat) for name, flat in cards.items()]
     driver = driver or next((_text(flat, "driver") for flat in cards.values()), "")
-    hygon = any(re.search("(?i)hygon|c-3000", str(flat.get("card vendor"))) for flat in cards.values())
+    hygon = any(
+        re.search("(?i)hygon|haiguang|c-3000", str(flat.get("card vendor"))) for flat in cards.values()
+    )
     return Accelerators("hygon" if hygon else "amd", tuple(gpus), driver) if gpus else None
 
 

@@ -7,18 +7,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from clusterctl.checks.gpu import Accelerators, GpuState, counts
+from clusterctl.checks.gpu import Accelerators, GpuState, Trouble, counts
 from clusterctl.checks.host import Counters, LocalHost, NoAnswer
 from clusterctl.checks.ports import RdmaPort
 from clusterctl.topology.sysfs import read, trained_link
 
 _LEVELS = ("ok", "warning", "alarm", "critical", "unknown")
+# A chip takes two lines: its NPU, model, health and heat, and then its number, bus id and memory.
 _ROW = re.compile(
     rf"(?im)^[ \t]*\|[ \t]*(\d{{1,5}})[ \t|]+([^|\s]+)[ \t]*\|[ \t]*({'|'.join(_LEVELS)})[ \t]*\|"
-    r"[ \t]*\S+[ \t]+(\d{1,3})?.*\s{1,99}\|[ \t]*(\d{1,3})?[^|\n]*\|(?:[ \t]*\|)?[ \t]*([^|\s]*)(.*)"
+    r"(?:[ \t]*[^|\s]+[ \t]+(\d{1,3}))?.*(?:\s{1,99}\|([ \t\d]*\|[ \t|]*(?:[\da-f]{4}:|NA\b).*))?"
 )
+_BUSID = re.compile(r"[\da-f]{4}:[\da-f]{2}:[\da-f]{2}\.\d")
 _COMMAND = re.compile(
     r"(?im)^.{0,200}?\b(?:npu-smi[ \t]+info|hccn_tool)\b(.*)|^[ \t]*NPU ID[ \t]*:(?= *(\d+))"
 )
@@ -34,34 +36,43 @@ _NO_DRIVER = re.compile(
 _MODEL = "Ascend"
 
 
+class _Chip(NamedTuple):
+    npu: str
+    number: str
+    busid: str  # some models give none
+    state: GpuState
+
+
 def collect(host: LocalHost, cards: Sequence[Path]) -> Accelerators:
     driver = re.search(r"(?m)^Version=(\S+)", read(host.root / "usr/local/Ascend/driver/version.info"))
     version = driver[1] if driver else ""
     try:
         text = _transcript(host, [["npu-smi", "info"]])
-        rows = _ROW.findall(text)
-        asked = [["-i", npu, "-t", what] for npu in {row[0] for row in rows} for what in ("ecc", "board")]
-        asked += [["-i", row[0], "-c", row[4], "-t", "health"] for row in rows if row[2].lower() != "ok"]
+        chips = list(_chips(text))
+        asked = [["-i", npu, "-t", what] for npu in {each.npu for each in chips} for what in ("ecc", "board")]
+        asked += [
+            ["-i", each.npu, "-c", each.number, "-t", "health"] for each in chips if each.state.alarm != "ok"
+        ]
         text += _transcript(host, [["npu-smi", "info", *each] for each in asked])
     except NoAnswer as late:
         return Accelerators("ascend", (), version, ("no-answer", str(late)), len(cards))
-    found = parse(text)
-    if not found or not found.gpus:
+    found = parse(text) or Accelerators("ascend", ())
+    if not found.gpus:
         why = " ".join(text.split()[2:])[:200]
-        trouble = found.trouble if found else None
-        return Accelerators("ascend", (), version, trouble or ("unread", f"npu-smi lists no NPU: {why}"))
-    names = {row[5].lower(): _name(row[0], row[4]) for row in reversed(rows)}
+        return Accelerators(
+            "ascend", (), version, found.trouble or ("unread", f"npu-smi lists no NPU: {why}")
+        )
+    names = {each.busid: each.state.device for each in reversed(chips)}
     links = {names.get(card.name): trained_link(card) for card in cards}
     gpus = [replace(gpu, counters=host.counters(gpu.device, gpu.counters.now)) for gpu in found.gpus]
     for at, gpu in enumerate(gpus):
         if link := links.get(gpu.device):
             gpus[at] = replace(gpu, pcie_width=link.width, pcie_max_width=link.max_width)
-    # In a container, npu-smi lists only the cards that were passed in.
-    given = len(list(host.root.glob("dev/davinci[0-9]*")))
-    kind: Any = "withheld" if 0 < given <= len(gpus) and (host.root / ".dockerenv").exists() else "lost"
-    absent = [card.name for card in cards if card.name not in names]
+    # In a container, which sees no kernel threads, npu-smi lists only the cards that were passed in.
+    kind: Trouble = "lost" if read(host.root / "proc/2/comm") == "kthreadd" else "withheld"
+    absent = [card.name for card in cards if card.name not in names and "" not in names]
     gpus += [GpuState(name, (kind, "it is on the PCI bus, but npu-smi lacks it")) for name in absent]
-    return Accelerators("ascend", tuple(gpus), version or found.driver)
+    return Accelerators("ascend", tuple(gpus), version or found.driver, attached=len(cards))
 
 
 def collect_ports(host: LocalHost) -> list[RdmaPort]:
@@ -113,17 +124,23 @@ def _total(fields: dict[str, list[str]], ending: str) -> int | None:
     return sum(numbers) if numbers else None
 
 
-def parse(text: str) -> Accelerators | None:
-    gpus = {}
-    for npu, model, level, heat, chip, _, rest in _ROW.findall(text):
-        sizes = [int(each) for each in re.findall(r"/[ \t]*(\d{1,9})", rest)]
-        gpus[_name(npu, chip)] = GpuState(
+def _chips(text: str) -> Iterator[_Chip]:
+    for npu, model, level, heat, second in _ROW.findall(text):
+        number = re.match(r"[ \t]*(\d*)", second)
+        chip, busid = (number and number[1]) or "0", _BUSID.search(second.lower())
+        sizes = [int(each) for each in re.findall(r"/[ \t]*(\d{1,9})", second)]
+        state = GpuState(
             _name(npu, chip),
             model=model,
             memory_mib=sizes[-1] if sizes else None,
             alarm=level.lower(),
             temperature_c=int(heat) if heat else None,
         )
+        yield _Chip(npu, chip, busid[0] if busid else "", state)
+
+
+def parse(text: str) -> Accelerators | None:
+    gpus = {each.state.device: each.state for each in _chips(text)}
     for name, body in _outputs(text).items():
         known = gpus.get(name, GpuState(name))
         gpu = _with_details(known, body)

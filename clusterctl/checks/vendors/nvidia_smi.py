@@ -13,7 +13,7 @@ from clusterctl.checks.host import Counters
 from clusterctl.topology.element import normal_busid
 
 _BUS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
-_GPU = re.compile(rf"""(?im)^[ \t]*GPU ({_BUS})[ \t]*$|<gpu id=["']({_BUS})["']>""")
+_GPU = re.compile(rf"""(?im)^[ \t]*GPU ({_BUS})[ \t]*$|<gpu id=["']([\w:.]{{1,40}})["']>""")
 _TAG = re.compile(r"<(\w+)>([^<]*)")
 _PREFIX = re.compile(r"^clocks_(?:event|throttle)_reason_")
 _NO_HANDLE = re.compile(
