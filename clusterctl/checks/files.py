@@ -24,6 +24,7 @@ from clusterctl.model.text import reading, sniff_encoding, strip_colour
 
 MAX_TOOL_OUTPUT = 16 << 20  # characters of a file or folder; a kernel log may be of any length
 MAX_HOSTS = 4096
+MAX_PORTS = 1024
 _LONGEST_LINE = 1 << 20
 _KINDS = (
     "it reads `nvidia-smi -q` as text or XML, dmesg and journalctl, ibstat and ibstatus, "
@@ -44,7 +45,10 @@ class _Pasted:
 
     def read(self) -> dict[str, Any]:
         text = self.text.getvalue()
-        ports = (*parse_ibstat(text), *ascend.parse_ports(text))
+        # Of two dumps, the later one counts.
+        ports = tuple({each.name: each for each in (*parse_ibstat(text), *ascend.parse_ports(text))}.values())
+        if len(ports) > MAX_PORTS:
+            raise InputError(f"it has more than {MAX_PORTS} ports for one host")
         unread = {device: f"ibstat failed: {why.strip()}" for device, why in IBSTAT_PANIC.findall(text)}
         found = {
             "accelerators": nvidia_smi.parse(text) or amd.parse(text) or ascend.parse(text),

@@ -163,7 +163,7 @@ class KernelLogReader:
 
     def _end(self, cause: str, concerns: Callable[[KernelEvent], bool]) -> None:
         for key, event in self._events.items():
-            if (not event.ended_by or cause == "reboot") and concerns(event):
+            if event.ended_by not in (cause, "reboot") and concerns(event):
                 self._events[key] = replace(event, ended_by=cause)
 
 

@@ -114,7 +114,7 @@ def expect(words):
             ["npu-health error reset NPU4.1"],
         ),
         (
-            "| 2  | Ascend950 | Alarm | 20.7  71 |\n|  |  | 0000:71:00.0 | 9 |\n| 3 | Ascend950 | OK | 20.7  71 |",
+            "| 2 | A950 | Alarm | 20.7  71 |\n|  |  | 0000:71:00.0 | 9 |\n| 3 | A950 | OK | 20.7  71 |",
             ["npu-health error reset NPU2"],
         ),
         (
@@ -134,6 +134,7 @@ def expect(words):
         (ibstat(*["up"] * 8, "down"), []),
         (ibstat(*["up"] * 4, "up", "+:down", "e:down", "e:up"), []),
         (ibstat("up", "+:down"), []),
+        (ibstat("down", "init") + ibstat("up", "up"), []),
         (ibstat("down"), ["port-state warning inspect mlx5_0"]),
         (ibstat("down", "down"), ["port-state error inspect mlx5_0", "port-state error inspect mlx5_1"]),
         (ibstat("init"), ["port-state error inspect mlx5_0"]),
@@ -274,6 +275,8 @@ def test_limits(judged, monkeypatch):
     monkeypatch.setattr(files, "MAX_TOOL_OUTPUT", 1 << 20)
     with pytest.raises(InputError, match="over the limit"):
         judged("words\n" * 200_000)
+    with pytest.raises(InputError, match="more than 1024 ports"):
+        judged(ibstat(*["up"] * 1025))
     log = dmesg(*[xid(13, "x" * 200)] * 20_000, xid(79)).encode()
     tracemalloc.start()
     [health] = judged(log)
