@@ -99,6 +99,7 @@ def expect(words):
             ["slowdown error inspect"],
         ),
         (amd_smi(), []),
+        (json.dumps([{"ecc": {"total_uncorrectable_count": 2.0}, "gpu": 3.0}]), ["ecc error reset GPU3"]),
         (amd_smi(ecc="N/A", ecc_blocks={"UMC": {"uncorrectable_count": "2"}}), ["ecc error reset"]),
         (amd_smi(temperature={"hotspot": "104 °C"}), ["temperature error inspect"]),
         (amd_smi(xgmi_err="AMDSMI_XGMI_STATUS_MULTIPLE_ERRORS"), ["xgmi error reset"]),

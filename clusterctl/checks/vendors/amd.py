@@ -17,7 +17,8 @@ from clusterctl.model.hosts import Accelerator
 from clusterctl.topology.element import normal_busid
 from clusterctl.topology.sysfs import leading_number, read, trained_link
 
-_JSON = re.compile(r'(?im)^[ \t]*(\{\s{0,99}"(?:card\d|gpu|system)|\[\s{0,99}\{\s{0,99}"gpu")')
+_JSON = re.compile(r'(?m)^[ \t]*(\{\s{0,99}"|\[\s{0,99}\{)')
+_ABOUT_GPUS = re.compile(r'(?i)"(?:gpu|card\d+)"\s{0,9}:')
 _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}  # by GT/s
 # Each value's names in sysfs (ours), in amd-smi's releases and in rocm-smi, in lower case.
 _NAMES = {
@@ -113,7 +114,7 @@ def _sysfs(card: Path) -> Iterator[tuple[str, Any]]:
 
 def parse(text: str) -> Accelerators | None:
     """One or more documents, such as those of `amd-smi static` and `amd-smi metric`."""
-    cards, driver = _documents(text)
+    cards, driver = _documents(text) if _ABOUT_GPUS.search(text) else ({}, "")
     gpus = [_gpu(normal_busid(_text(flat, "busid")) or name, flat) for name, flat in cards.items()]
     driver = driver or next((_text(flat, "driver") for flat in cards.values()), "")
     hygon = any(
@@ -133,7 +134,7 @@ def _documents(text: str) -> tuple[dict[str, Flat], str]:
                 document = document.get("gpu_data", [document] if "gpu" in document else document)
             if isinstance(document, list):
                 gpus = [dict(_flatten(each)) for each in document if isinstance(each, dict)]
-                document = {f"GPU{each['gpu']}": each for each in gpus if "gpu" in each}
+                document = {f"GPU{_number(each['gpu']) or 0:.0f}": each for each in gpus if "gpu" in each}
             for name, value in document.items() if isinstance(document, dict) else ():
                 if re.fullmatch(r"(card|GPU)\d+", name) and isinstance(value, dict):
                     cards[name] |= dict(_flatten(value))
