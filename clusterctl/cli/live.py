@@ -8,7 +8,7 @@ from typing import Self
 
 from clusterctl.cli.folding import Folder
 from clusterctl.cli.output import Spool, Terminal
-from clusterctl.cli.show import print_heading, print_outcome
+from clusterctl.cli.show import print_heading, print_outcome, sums_up
 from clusterctl.export.names import step_label
 from clusterctl.model.launch import Launch, Output
 from clusterctl.model.records import StepRecord
@@ -98,13 +98,19 @@ class Live(Status):
         self._steps: dict[int, StepRecord] = {}
         self._folders: dict[int, Folder] = {}
         self._heading: int | None = None  # the step whose heading the next line would fall under
+        self._summing_up: set[int] = set()  # the steps inside these are not shown
         self._planned = self._ended = 0
 
     def run_began(self, run_id: str, steps: int) -> None:
         self._planned, self._ended, self._heading = steps, 0, None
+        self._summing_up.clear()
 
     def step_started(self, index: int, step: StepRecord) -> None:
+        if step.parent in self._summing_up:
+            return
         with self.printing() as terminal:
+            if sums_up(step) and not self._verbose:
+                self._summing_up.add(index)
             ranks = len(step.ranks) if len(step.ranks) > len(step.hosts) else 0
             self._steps[index], self._folders[index] = step, Folder(ranks)
             self._text, self._since = "", time.monotonic()
@@ -119,17 +125,18 @@ class Live(Status):
 
     def launching(self, index: int, launch: Launch) -> None:
         with self._lock:
-            self._drain(index, last=True)
-            self._folders[index] = Folder(len(launch.ranks) if launch.launcher else 0)
+            if index in self._folders:
+                self._drain(index, last=True)
+                self._folders[index] = Folder(len(launch.ranks) if launch.launcher else 0)
 
     def output(self, index: int, output: Output) -> None:
         with self._lock:
-            if self._spool.backlog > MAX_BACKLOG_CHARS:
-                self._folders[index].skip(output)
-            else:
-                self._folders[index].add(output)
+            if folder := self._folders.get(index):
+                (folder.skip if self._spool.backlog > MAX_BACKLOG_CHARS else folder.add)(output)
 
     def step_ended(self, index: int, step: StepRecord) -> None:
+        if step.parent in self._summing_up:
+            return
         with self.printing() as terminal:
             if index in self._folders:
                 self._drain(index, last=True)

@@ -52,7 +52,7 @@ fabric_option = click.option(
     "--fabric", type=FILE, help="A fabric description, in place of the playbook's `fabric`."
 )
 verbose_option = click.option(
-    "-v", "--verbose", is_flag=True, help="Also show each rank's CPUs, GPU and NICs."
+    "-v", "--verbose", is_flag=True, help="Also show each rank's binding, and each pair of a diagnosis."
 )
 push_option = click.option(
     "--push", metavar="URL", envvar="CLUSTERCTL_PUSHGATEWAY", help="Then push metrics to a Pushgateway."

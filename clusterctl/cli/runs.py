@@ -10,7 +10,7 @@ import click
 from clusterctl.cli import runs_compare, runs_keep, runs_live, runs_logs
 from clusterctl.cli.options import Parsed, run_argument, step_option, verbose_option
 from clusterctl.cli.output import Styled, Terminal, json_option, print_json, status
-from clusterctl.cli.show import print_step, print_summary
+from clusterctl.cli.show import print_step, print_summary, sums_up
 from clusterctl.export.documents import Document, list_entry, run_json
 from clusterctl.export.history import any_of, named_baselines, only_steps
 from clusterctl.export.names import figure
@@ -149,7 +149,8 @@ def _print_run(terminal: Terminal, run: RunRecord, verbose: bool) -> None:
     for warning in run.warnings:
         terminal.warn(warning)
     for step in run.steps:
-        print_step(terminal, step, verbose=verbose)
+        if verbose or step.parent is None or not sums_up(run.steps[step.parent]):
+            print_step(terminal, step, verbose=verbose)
     if run.diagnosis is not None:
         from clusterctl.cli.diagnose import print_diagnosis
 

@@ -17,6 +17,11 @@ MAX_ROWS = 40  # of a table that has a row for each host
 _PAD = " " * INDENT
 
 
+def sums_up(step: StepRecord) -> bool:
+    """Whether the steps inside it, which may be hundreds, are shown only with -v."""
+    return step.verb == "diagnose"
+
+
 def print_heading(terminal: Terminal, step: StepRecord) -> None:
     where = f"  {step.verb} on {fold(step.hosts)}" if step.hosts else ""
     terminal.line(("== ", "blue"), (step_label(step), "bold"), (where, "dim"))

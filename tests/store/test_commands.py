@@ -14,7 +14,7 @@ from clusterctl.model.launch import Output
 from clusterctl.model.records import Diagnosis, HostOutcome, HostRecord, Suspect
 from clusterctl.store import Store
 from tests.records import TOPOLOGY, result, run, step, stored
-from tests.support import CLUSTERCTL, shared
+from tests.support import CLUSTERCTL, clusterctl, shared
 
 LOG = """\
 + export HF_TOKEN=hf_abcdef123 db_password=hunter2x NCCL_DEBUG=WARN
@@ -453,3 +453,11 @@ def test_outputs_are_shown_and_compared_by_host_or_else_by_their_medians(runs):
     assert "-25.0%" in runs("compare")
     disks("v2", n8=7)
     assert changes(runs("compare", "--json")) == [(None, 1.0)]
+
+
+@pytest.mark.parametrize("command", ["show", "attach"])
+def test_the_pairs_of_a_diagnose_step_are_shown_only_on_request(command):
+    record = stored(step("pairs", verb="diagnose", result=None), step("one pair", parent=0), step("next"))
+    log(record.id, 1, ("n1", 0, "stdout", b"table\n"))
+    brief, full = (clusterctl("runs", command, *flags).stdout for flags in ((), ("-v",)))
+    assert ("one pair" in brief, "== next" in brief, "one pair" in full) == (False, True, True)
