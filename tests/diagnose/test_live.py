@@ -89,6 +89,22 @@ def test_a_hang_or_a_crash_is_evidence(cluster, standin, effect, words):
     assert all("n1" in pair for pair in found["failed"])
 
 
+def test_drain_takes_out_the_confirmed_host_alone(cluster, standin):
+    playbook = standin("env: {FAULT: 'n3:all:0.3'}", per_host=1)
+    try:
+        found = cluster.clusterctl_json(
+            "diagnose", playbook, "--hosts", "n[1-4]", "--no-narrow", "--drain", expect=1
+        )
+        drained = {
+            each["name"]: each["drained"]
+            for each in cluster.clusterctl_json("nodes")["nodes"]
+            if each["drained"]
+        }
+    finally:
+        cluster.clusterctl("nodes", "resume", "n3", expect=None)
+    assert drained == {"n3": f"Host n3 is 70% slower than the others (run {found['run']})"}
+
+
 def test_an_interruption_blames_nobody(cluster, standin):
     playbook = standin("env: {FAULT: 'n1:all:hang'}", per_host=1)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

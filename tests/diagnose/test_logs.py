@@ -157,7 +157,7 @@ def test_logs_with_a_fabric_name_the_switch_and_its_cabling_fault(tmp_path):
     (suspect,) = found["suspects"]
     assert (suspect["kind"], suspect["device"], suspect["confirmed"]) == ("switch", "leaf0-0", True)
     assert "in the fabric: leaf0-0 has 3 uplinks" in suspect["evidence"][-1]
-    assert 'device="leaf0-0"' in (tmp_path / "out.prom").read_text()
+    assert 'kind="switch",part="leaf0-0"' in (tmp_path / "out.prom").read_text()
 
 
 def test_gpus_that_always_ran_together_name_only_their_host(tmp_path):
