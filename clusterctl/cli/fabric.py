@@ -132,7 +132,7 @@ def draw_command(file: Path | None, older: Path | None, output: Path | None, **c
     from clusterctl.fabric.sources import read_fabric
 
     seen = view(file, **cluster)
-    picture = draw(seen.fabric, lint(seen.fabric, older and read_fabric(older)))
+    picture = draw(seen.fabric, lint(seen.fabric, read_fabric(older) if older else None))
     for note in seen.notes:
         Terminal(stderr=True).warn(note)
     if output is None or str(output) == "-":

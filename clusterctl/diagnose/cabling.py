@@ -64,6 +64,6 @@ def view(file: Path | None, **cluster: Any) -> FabricView:
 def check_cabling(seen: FabricView, older: Path | None) -> CablingReport:
     """Every check of a site's fabric is a run named `fabric`, so that the metrics show the latest."""
     started_at = time.time()
-    faults = lint(seen.fabric, older and read_fabric(older))
+    faults = lint(seen.fabric, read_fabric(older) if older else None)
     found = Diagnosis(0, notes=(*seen.notes, *not_checked(seen.fabric)), cabling=tuple(faults))
     return CablingReport(store_diagnosis("fabric", found, started_at).id, found)

@@ -51,7 +51,9 @@ def _usual_count(counts: Iterable[int]) -> int:
 
 
 def _taken(fabric: Fabric, switch: Switch) -> dict[str, Switch | NicPort]:
-    return {cable.end(switch): peer for peer, cables in fabric.graph[switch].items() for cable in cables}
+    return {
+        cable.end(switch): peer for peer in fabric.graph[switch] for cable in fabric.between(switch, peer)
+    }
 
 
 def _rails(fabric: Fabric) -> Iterator[CablingFault]:

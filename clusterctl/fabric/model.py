@@ -136,8 +136,9 @@ class Fabric:
     def nics_on(self, switch: Switch) -> list[NicPort]:
         return [node for node in self.graph[switch] if isinstance(node, NicPort)]
 
-    def between(self, first: Switch, second: Switch) -> list[Cable]:
-        return list(self.graph.get_edge_data(first, second, default=()))
+    def between(self, first: Switch, second: Switch | NicPort) -> list[Cable]:
+        cables: Iterable[Any] = self.graph.get_edge_data(first, second) or ()
+        return list(cables)
 
     def neighbours(self, switch: Switch) -> set[Switch]:
         return {node for node in self.graph[switch] if isinstance(node, Switch) and node is not switch}
@@ -262,7 +263,7 @@ class Fabric:
         graph = self.joined(host, inside)
         leaves = [node for node in graph if isinstance(node, Switch)]
         paths = networkx.multi_source_dijkstra_path(graph, leaves) if leaves else {}
-        gpus = [node for node, kind in inside.nodes(data="kind") if kind == "gpu" and node in paths]
+        gpus = [node for node in inside if inside.nodes[node]["kind"] == "gpu" and node in paths]
         return {gpu.removeprefix("gpu/"): paths[gpu][0].name for gpu in gpus}
 
     def document(self) -> dict[str, Any]:

@@ -29,7 +29,8 @@ class HostCabling:
 
 def collect(root: Path = Path("/")) -> HostCabling:
     """Runs on a host. Where there is RDMA, the other interfaces lead to the management network."""
-    guids, verbs = {}, {}
+    guids: dict[int, str] = {}
+    verbs: dict[str, str] = {}  # by network interface
     for device in sorted((root / "sys/class/infiniband").glob("*")):
         verbs |= {each.name: device.name for each in device.glob("device/net/*")}
         for port in device.glob("ports/*"):

@@ -154,7 +154,8 @@ def env_file(found: Tuning, settings: Sequence[Setting], job: Workload, chosen: 
     lines += [_comment(_claim(each, settings)) for each in found.ranges]
     if chosen is None:
         return Export("\n".join([*lines, "# Nothing to set.", ""]))
-    setting, warnings = settings[chosen], []
+    setting = settings[chosen]
+    warnings: list[str] = []
     beyond = list(setting.beyond_env)
     lines.append(_comment(f"This file sets {setting.name}, at every size."))
     for name, value in setting.env.items():
