@@ -6,7 +6,7 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,10 +17,13 @@ from clusterctl.model.hosts import fold
 from clusterctl.model.launch import UNLIMITED
 from clusterctl.model.records import RankRecord
 from clusterctl.model.units import format_cpulist, format_duration, plural
-from clusterctl.plan.verb import Cell
-from clusterctl.run.records import BY_LAUNCHER, ShownPlan
+
+if TYPE_CHECKING:
+    from clusterctl.plan.verb import Cell
+    from clusterctl.run.records import ShownPlan
 
 MAX_VARIANTS = 8  # of one setting across ranks; --json has them all
+BY_LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 @click.command()
@@ -29,6 +32,7 @@ MAX_VARIANTS = 8  # of one setting across ranks; --json has them all
 @options.hosts_option
 @options.address_option
 @options.skip_unreachable_option
+@options.fabric_option
 @click.option(
     "--offline", is_flag=True, help="Use no cluster and look up no program; hosts are taken on trust."
 )
@@ -60,11 +64,12 @@ def plan_command(
 
     from clusterctl.cli.live import Status
     from clusterctl.run.apply import plan, plan_offline
+    from clusterctl.run.records import ShownPlan
     from clusterctl.run.run import Options, load
 
     loaded = load(playbook, settings)
     if offline:
-        planned = plan_offline(loaded, connection["hosts"], topology)
+        planned = plan_offline(loaded, connection["hosts"], topology, connection["fabric"])
     else:
         with Status(Terminal(stderr=True)) as status:
             planned = plan(loaded, Options(**connection), status)

@@ -1,18 +1,12 @@
 """`clusterctl validate`, `schema` and `init`."""
 
-import shutil
 from pathlib import Path
-from typing import Any
 
 import click
 
-import clusterctl
 from clusterctl.cli import options
 from clusterctl.cli.output import Terminal, json_option, print_json, status
-from clusterctl.model.errors import InputError
 from clusterctl.model.units import plural
-
-EXAMPLE_FOLDERS = ("playbooks", "topology", "dashboards")
 
 
 @click.command()
@@ -26,30 +20,19 @@ def validate_command(playbooks: tuple[Path, ...], settings: tuple[str, ...], as_
     Example:
       clusterctl validate playbooks/*.yaml
     """
-    reports = [_validate(path, settings) for path in playbooks]
-    for report in reports:
-        if report["error"]:
-            Terminal(stderr=True).line("error: ", report["error"], style="red")
+    from clusterctl.run.playbooks import validate
+
+    found = validate(playbooks, settings)
+    for each in found.playbooks:
+        if each.error:
+            Terminal(stderr=True).line("error: ", each.error, style="red")
         elif not as_json:
-            unset = ", ".join(report["required_vars"])
+            unset = ", ".join(each.required_vars)
             rest = f" as far as can be told without --set for {unset}" if unset else ""
-            Terminal().line(f"{report['path']}: ", status("ok"), rest)
+            Terminal().line(f"{each.path}: ", status("ok"), rest)
     if as_json:
-        print_json({"playbooks": reports})
-    return InputError.exit_code if any(report["error"] for report in reports) else 0
-
-
-def _validate(path: Path, settings: tuple[str, ...]) -> dict[str, Any]:
-    from clusterctl.run.apply import rehearse
-    from clusterctl.run.run import load
-
-    try:
-        playbook = load(path, settings)
-        if not playbook.unset_vars:
-            rehearse(playbook)
-    except InputError as error:
-        return {"path": str(path), "ok": False, "error": str(error), "required_vars": []}
-    return {"path": str(path), "ok": True, "error": None, "required_vars": playbook.unset_vars}
+        print_json(found)
+    return found.exit_code
 
 
 @click.command()
@@ -79,26 +62,14 @@ def init_command(folder: Path, force: bool, as_json: bool) -> None:
     Example:
       clusterctl init my-cluster
     """
-    package = Path(clusterctl.__file__).parent
-    examples = (
-        package / "examples" if (package / "examples").is_dir() else package.parent
-    )  # a wheel, or a checkout
-    written, kept = [], []
-    for source in sorted(path for name in EXAMPLE_FOLDERS for path in (examples / name).rglob("*")):
-        target = folder / source.relative_to(examples)
-        if not source.is_file() or "__pycache__" in source.parts:
-            continue
-        if not target.exists() or (force and target.read_bytes() != source.read_bytes()):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, target)
-            written.append(str(target))
-        elif target.read_bytes() != source.read_bytes():
-            kept.append(str(target))
+    from clusterctl.run.playbooks import write_examples
+
+    done = write_examples(folder, force=force)
     terminal = Terminal(stderr=as_json)
-    for name in kept:
+    for name in done.kept:
         terminal.warn(f"kept {name}, which differs from the example; --force replaces it")
     terminal.line(
-        f"wrote {plural(len(written), 'file')}; next: clusterctl apply {folder / 'playbooks/allreduce.yaml'}"
+        f"wrote {plural(len(done.written), 'file')}; next: clusterctl apply {folder / 'playbooks/allreduce.yaml'}"
     )
     if as_json:
-        print_json({"written": written, "kept": kept})
+        print_json(done)

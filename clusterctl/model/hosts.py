@@ -46,7 +46,7 @@ class HostNames:
     """
 
     def __init__(self, known: Iterable[str] | Mapping[str, str]) -> None:
-        addresses = known if isinstance(known, Mapping) else dict.fromkeys(known, "")
+        addresses: Mapping[str, str] = known if isinstance(known, Mapping) else dict.fromkeys(known, "")
         self._exact = {ip: name for name, ip in reversed(list(addresses.items())) if ip}
         self._exact |= {name: name for name in addresses}
         self._by_short: dict[str, list[str]] = {}

@@ -67,7 +67,7 @@ def _why_stopped(launch: Launch, outcome: Outcome) -> str:
         return f"timed out after {format_duration(launch.timeout_s or 0)}"
     if outcome.stopped == "stall":
         return "stopped: no progress for as long as `stall` allows"
-    return outcome.stopped or outcome.error or "a rank did not finish"
+    return outcome.error or outcome.stopped or "a rank did not finish"
 
 
 def _folded(reasons: Sequence[tuple[str, str]], prefix: str = "") -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from clusterctl import topology
+from clusterctl.fleet.cluster.slurm import TASKS_LABEL
 from clusterctl.model.binding import Binding, BindPolicy, HostBinding, Pin
 from clusterctl.model.errors import InputError
 from clusterctl.model.hosts import Host, fold
@@ -75,15 +76,17 @@ class RankPlacer:
         per_host = self._per_host(host)
         if isinstance(per_host, int):
             return per_host
+        label = host.labels.get(TASKS_LABEL, "")
+        tasks = int(label) if label.isdecimal() else 0
         if per_host == "auto":
-            return len(self._reader.machine(host).gpus) or RANKS_WITHOUT_ACCELERATORS
-        if not self._slots.get(host.name):
+            return len(self._reader.machine(host).gpus) or tasks or RANKS_WITHOUT_ACCELERATORS
+        if not (slots := self._slots.get(host.name) or tasks):
             raise HostDependentError(
                 f"per_host is slots, but no hostfile gives {host.name} any",
                 where=(self._reader.frame.modifier("ranks") or self._step).where,
                 hint="choose the hosts with @FILE, or give a number",
             )
-        return self._slots[host.name]
+        return slots
 
     def _bind_host(self, host: Host, first: int, count: int, world: int) -> HostBinding:
         chosen = [

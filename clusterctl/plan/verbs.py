@@ -22,6 +22,8 @@ VERBS = PluginTable[Verb](
         "bench": "clusterctl.bench.step:VERB",
         "health": "clusterctl.checks.steps:HEALTH",
         "inventory": "clusterctl.checks.steps:INVENTORY",
+        "signoff": "clusterctl.checks.signoff:VERB",
+        "burn": "clusterctl.checks.burn:VERB",
         "build": "clusterctl.deploy.build.step:VERB",
         "rollout": "clusterctl.deploy.rollout.step:VERB",
     },

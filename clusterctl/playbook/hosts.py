@@ -1,6 +1,7 @@
 """Host selections as people write them: names, ranges, labels and hostfiles."""
 
 import csv
+import operator
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -102,7 +103,8 @@ def _read_hostfile(path: Path) -> dict[str, int]:
     lines = {
         number: line
         for number, whole in enumerate(text.split("\n"), 1)
-        if (line := whole.partition("#")[0].strip(" ")).strip(',;"\t ') and not line.startswith("\x1a")
+        if (line := whole.partition("#")[0].strip(" ")).strip(',;"\t ')
+        and not line.startswith(("\x1a", "```"))
     }
     ansible = any(_SECTION.fullmatch(line) or " ansible_" in line for line in lines.values())
     slots: dict[str, int] = {}
@@ -111,7 +113,10 @@ def _read_hostfile(path: Path) -> dict[str, int]:
             if len(hosts) > _MAX_LINE_CHARS:
                 raise InputError(f"the line passes the limit of {_MAX_LINE_CHARS} characters")
             names, given = _hostfile_line(hosts, count)
-            slots.update({name: given + (0 if ansible else slots.get(name, 0)) for name in names})
+            # A repeat adds a slot, but in an inventory it only puts the host in another group.
+            slots.update(
+                {name: (max if ansible else operator.add)(given, slots.get(name, 0)) for name in names}
+            )
             check_host_count(len(slots))
         except InputError as error:
             raise InputError(error.message, where=f"{path}:{number}", hint=error.hint) from None
@@ -146,7 +151,8 @@ def _entries(lines: Mapping[int, str]) -> Iterator[tuple[int, str, str]]:
         for number, line in lines.items():
             if number > start and line != header:
                 cells = _cells(line, separator) + [""] * len(columns)
-                yield number, cells[host], "" if slots is None else cells[slots]
+                if cells[host].lower() not in ("total", "sum"):
+                    yield number, cells[host], "" if slots is None else cells[slots].removesuffix(".0") or "0"
         return
     for number, line in lines.items():
         yield number, re.sub(r"^([^,;]+)[,;]\s*([0-9]+)[,;]*$", r"\1 \2", line.replace('"', "").strip()), ""

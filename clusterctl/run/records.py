@@ -15,7 +15,6 @@ from clusterctl.playbook.loading import Playbook
 from clusterctl.playbook.modifiers import ALL
 
 MAX_FULL_RANKS = 256
-BY_LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 def step_record(

@@ -124,7 +124,7 @@ def to_replace(failed: Sequence[StepRecord], before: Collection[str]) -> dict[st
 
     One crash is more often the program's doing than the host's.
     """
-    reasons = {}
+    reasons: dict[str, str] = {}
     for step in failed:
         own = {each.host: each.error for each in step.outcomes if each.status == "failed"}
         if len(own) == len(step.hosts) > 1:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 
+from clusterctl.fleet.cluster import slurm
 from clusterctl.fleet.locks import HostsBusy
 from clusterctl.model.errors import ClusterctlError
 from clusterctl.model.launch import Launch, Outcome, Output
-from clusterctl.model.records import StepRecord
+from clusterctl.model.records import HostOutcome, StepRecord
 from clusterctl.model.result import Result
 from clusterctl.model.units import format_duration
 from clusterctl.plan.verb import Cell, Done, FigureBound
@@ -183,6 +184,13 @@ class CellRunner:
         except ClusterctlError as error:
             busy = isinstance(error, HostsBusy) or error.kind == "busy"
             done = Done("failed", str(error), error_kind="busy" if busy else None)
+        if done.status == "failed" and (why := slurm.ending()):  # no host is to blame
+            self._execution.cancel.set()
+            hosts = tuple(HostOutcome(host, "stopped", why) for host in cell.hosts)
+            done = replace(
+                done, error=done.error if done.deployments else why, error_kind="interrupted", outcomes=hosts
+            )
+            self._launched = None
         if done.status == "failed" and self.cancel.is_set():
             done = replace(done, error_kind="interrupted")
         done = with_hosts(cell, done, self._launched, self.warn)
@@ -235,7 +243,8 @@ class CellRunner:
 
     def _with(self, done: Done) -> StepRecord:
         own = {name: getattr(done, name) for name in _RECORDED}
-        return replace(self._record, **own | {"result": done.result or self._record.result})
+        own["result"] = done.result or self._record.result
+        return replace(self._record, **own)
 
     def _note(self, done: Done) -> None:
         with self._lock:

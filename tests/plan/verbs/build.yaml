@@ -1,0 +1,3 @@
+steps:
+  - name: s
+    build: {name: ops, source: ., cmake: {}, outputs: [lib/ops.so]}

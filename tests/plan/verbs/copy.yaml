@@ -1,0 +1,3 @@
+steps:
+  - name: s
+    copy: {from: shell.yaml, to: /etc/site.conf, mode: "0644"}

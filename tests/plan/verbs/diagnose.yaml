@@ -1,0 +1,3 @@
+steps:
+  - name: s
+    diagnose: {sizes: 1G}

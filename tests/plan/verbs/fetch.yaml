@@ -1,0 +1,4 @@
+steps:
+  - name: s
+    fetch: ["*.log"]
+    always: true

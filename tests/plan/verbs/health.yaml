@@ -1,0 +1,3 @@
+steps:
+  - name: s
+    health: {mute: [system]}

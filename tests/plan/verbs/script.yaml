@@ -1,0 +1,3 @@
+steps:
+  - name: s
+    script: [shell.yaml, "{{ host.name }}"]
