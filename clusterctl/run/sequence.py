@@ -98,7 +98,7 @@ class _Sequence:
     def _current(self, cell: Cell) -> Cell:
         execution, always = self.execution, self.around.always
         planned = execution.current(cell, always=always)
-        troubled = always and any(step.status == "failed" for step in execution.steps)
+        troubled = always and any(step.status == "failed" or step.attempts > 1 for step in execution.steps)
         if troubled and execution.roster and (silent := execution.roster.silent(planned.hosts)):
             planned = execution.current(cell, always=True, silent=silent)
             return replace(planned, warnings=(*planned.warnings, *left_out_lines(silent)))
