@@ -68,8 +68,7 @@ def init_command(folder: Path, force: bool, as_json: bool) -> None:
     terminal = Terminal(stderr=as_json)
     for name in done.kept:
         terminal.warn(f"kept {name}, which differs from the example; --force replaces it")
-    terminal.line(
-        f"wrote {plural(len(done.written), 'file')}; next: clusterctl apply {folder / 'playbooks/allreduce.yaml'}"
-    )
+    first = folder / "playbooks/allreduce.yaml"
+    terminal.line(f"wrote {plural(len(done.written), 'file')}; next: clusterctl apply {first}")
     if as_json:
         print_json(done)

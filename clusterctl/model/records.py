@@ -151,6 +151,7 @@ class StepRecord:
     builds: tuple[BuildRecord, ...] = ()
     deployments: tuple[Deployment, ...] = ()
     parent: int | None = None  # for a step of a build or a gate, that step's index in the run
+    messages: tuple[str, ...] = ()  # the last things that its verb told the user
     error_kind: ErrorKind | None = None
     outcomes: tuple[HostOutcome, ...] = ()  # empty when the step ran nothing
     dropped: tuple[str, ...] = ()  # the hosts that `drop_failed` took out of later steps

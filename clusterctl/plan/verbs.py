@@ -24,6 +24,7 @@ VERBS = PluginTable[Verb](
         "inventory": "clusterctl.checks.steps:INVENTORY",
         "signoff": "clusterctl.checks.signoff:VERB",
         "burn": "clusterctl.checks.burn:VERB",
+        "diagnose": "clusterctl.diagnose.step:VERB",
         "build": "clusterctl.deploy.build.step:VERB",
         "rollout": "clusterctl.deploy.rollout.step:VERB",
     },

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 
 from clusterctl.fleet.cluster import slurm
@@ -25,6 +25,7 @@ from clusterctl.store import StoreError
 CellOutput = Callable[[Cell, Output], None]
 
 PARTIAL_SAVE_INTERVAL_S = 1.0
+MAX_MESSAGES = 200
 MAX_FAILURES_IN_A_ROW = 10  # of every host, after which `repeat_for` has nothing more to learn
 _RECORDED = {each.name for each in fields(Done)} & {each.name for each in fields(StepRecord)}
 
@@ -53,7 +54,6 @@ class CellRunner:
         self.force = execution.force
         self.records = execution.steps
         self.cancel = around.cancel
-        self.say = execution.say
         self.unjudged: tuple[FigureBound, ...] = ()  # left until every host of `each_host` has run
         self._execution = execution
         self._listener = execution.listener
@@ -141,11 +141,25 @@ class CellRunner:
             self._saved_at = time.monotonic()
             self._execution.save(self.index, self._record)
 
+    def say(self, text: str) -> None:
+        with self._lock:
+            if not (self._cell.repeat_for_s and text in self._record.messages):
+                self._update(messages=(*self._record.messages, text)[-MAX_MESSAGES:])
+                self._execution.say(text)
+                self._save_so_far()
+
     def warn(self, text: str) -> None:
         with self._lock:
             if text not in self._record.warnings:
                 self._record = replace(self._record, warnings=(*self._record.warnings, text))
                 self._execution.warn(text)
+                self._save_so_far()
+
+    def _save_so_far(self) -> None:
+        """For whoever follows the run in the store. If that cannot be written, the step's end reports it."""
+        with suppress(StoreError):
+            if self._record.status == "running":
+                self._execution.save(self.index, self._record)
 
     def _attempts(self, locks: ExitStack | None) -> None:
         retrying = Retrying(self._execution, self._cell, self._cell, self.cancel, self.warn)
@@ -158,7 +172,7 @@ class CellRunner:
                 replacements=self._attempt.replacements,
             )
             if retrying.number > 1:
-                self._execution.save(self.index, self._record)
+                self._save_so_far()
             done = self._compared(self._repeated(locks) if self._cell.repeat_for_s else self._once(locks))
             if done.status != "failed" or not retrying.has_more:
                 return self._note(done)
