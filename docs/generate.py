@@ -48,7 +48,8 @@ def playbook_reference() -> str:
     definitions = schema.pop("$defs")
     lines = ["# Playbook reference", "", NOTICE, ""]
     lines += [
-        "[Playbooks](playbooks.md) explains the language. Any value but a name or `shell` may be a template."
+        "[Playbooks](playbooks.md) explains the language.",
+        "Any value but a name, `shell` or an included file may be a template.",
     ]
     shared = schema["properties"].keys() & definitions["Step"]["properties"].keys() - {"name", "steps"}
     modifiers = {key: value for key, value in schema["properties"].items() if key in shared}

@@ -19,7 +19,7 @@ from clusterctl.model.records import RankRecord
 from clusterctl.model.units import format_cpulist, format_duration, plural
 
 if TYPE_CHECKING:
-    from clusterctl.plan.verb import Cell
+    from clusterctl.plan.verb import Block, Cell
     from clusterctl.run.records import ShownPlan
 
 MAX_VARIANTS = 8  # of one setting across ranks; --json has them all
@@ -97,9 +97,19 @@ def _print_cell(terminal: Terminal, cell: Cell, shown: ShownPlan) -> None:
     for key, value in (details | {"spares": fold(cell.spares)}).items():
         if value and key != "crossings" and (key, value) != ("parallel", 1):
             terminal.line(*_detail(key, value))
-    _print_settings(terminal, record.ranks, BY_LAUNCHER if details.get("launcher") == "env" else ())
+    for group in cell.within:
+        if keys := _group_keys(group):
+            terminal.line((f"  group {group.name}: ", "dim"), ", ".join(keys))
+    by_launcher = all(rank.env.get("RANK") == str(rank.rank) for rank in record.ranks)
+    _print_settings(terminal, record.ranks, BY_LAUNCHER if by_launcher else ())
     if any(rank.numa is not None or rank.gpu or rank.cpus for rank in record.ranks):
         print_ranks(terminal, record.ranks)
+
+
+def _group_keys(group: Block) -> list[str]:
+    keys = [f"retries {group.retries}"] if group.retries else []
+    keys += [f"spares {fold(group.spares)}"] if group.spares else []
+    return keys + ([f"repeat for {format_duration(group.repeat_for_s)}"] if group.repeat_for_s else [])
 
 
 def _detail(key: str, value: Any) -> tuple[tuple[str, str], str]:

@@ -2,3 +2,5 @@ steps:
   - name: s
     fetch: ["*.log"]
     always: true
+# files: *.log
+# always: true

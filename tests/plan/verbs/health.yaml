@@ -1,3 +1,4 @@
 steps:
   - name: s
     health: {mute: [system]}
+# changes: the check system is muted

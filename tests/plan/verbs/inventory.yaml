@@ -1,3 +1,4 @@
 steps:
   - name: s
     inventory: {}
+# == s inventory on n[1-4]

@@ -6,3 +6,9 @@ steps:
     stall: 10m
     exclusive: true
     retries: {count: 3, delay: 1m, spares: n4}
+# == s run on n[1-3]
+# spares: n4
+# stop: SIGUSR1, then SIGKILL after 5 min 0 s
+# lease: 2 min 0 s
+# stall: 10 min 0 s
+# command: echo n2 (n2)

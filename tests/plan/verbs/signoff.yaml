@@ -1,3 +1,4 @@
 steps:
   - name: s
     signoff: {}
+# == s signoff on n[1-4]
