@@ -1,10 +1,13 @@
 """The OSU micro-benchmarks' blocking collectives."""
 
+from dataclasses import replace
+
 from clusterctl.bench.formulas import OSU_PER_RANK, Sweep
 from clusterctl.bench.tools.base import Request, Tool
+from clusterctl.model.launch import Launch
 
 _DTYPES = {"float32": "mpi_float", "int32": "mpi_int", "int8": "mpi_char"}
-_DEFAULT_MEMORY_BYTES = 512 << 20  # OSU cuts the sweep there, unless -M allows more
+_DEFAULT_MEMORY_BYTES = 512 << 20  # up to 7.4, OSU cuts the sweep there unless -M allows more
 
 
 def _shares(request: Request) -> int:
@@ -36,6 +39,16 @@ def _flags(request: Request) -> list[str]:
         if value is not None:
             flags += [flag, str(value)]
     return [*flags, "-c"] if request.check else flags
+
+
+def without_memory_limit(launch: Launch, failure: str) -> Launch | None:
+    """OSU 7.5 has no memory limit, and refuses -M. Only a run tells which OSU a host has."""
+    argv = launch.ranks[0].argv
+    if "Invalid option [-M]" not in failure or "-M" not in argv:
+        return None
+    at = argv.index("-M")
+    ranks = (replace(rank, argv=rank.argv[:at] + rank.argv[at + 2 :]) for rank in launch.ranks)
+    return replace(launch, ranks=tuple(ranks))
 
 
 TOOL = Tool(

@@ -41,6 +41,7 @@ class JobEvidence:
             RANK_VARIABLE: str(rank),
             "NCCL_RAS_ADDR": f"127.0.0.1:{self._ras_port}",
             "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+            "SPT_NOENV": "1",  # or setproctitle erases the variables by which ranks are found
         }
         for names, ours in ((SIZE_VARIABLES, "2000"), (DUMP_VARIABLES, str(self._folder / DUMP_PREFIX))):
             found |= dict.fromkeys(names, next((env[name] for name in names if name in env), ours))
