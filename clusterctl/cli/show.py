@@ -31,6 +31,8 @@ def print_step(terminal: Terminal, step: StepRecord, *, verbose: bool = False) -
     print_heading(terminal, step)
     for warning in step.warnings:
         terminal.warn(warning)
+    for message in step.messages:
+        terminal.line(_PAD, message)
     print_outcome(terminal, step, verbose=verbose)
 
 

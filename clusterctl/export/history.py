@@ -114,13 +114,15 @@ def replay(store: Store, run_id: str, listener: Listener) -> None:
     """Tell a listener what a stored run did, with the end of the output so far, and go on until it ends."""
     for warning in store.header(run_id).warnings:
         listener.warn(warning)
-    warned: dict[int, int] = {}  # for each step that has been started, how many of its warnings were told
+    told: dict[int, StepRecord] = {}  # each step as it was when last read
     for index, step, lines in read_logs(store, run_id, LogQuery(last=REPLAYED_LINES), follow=True):
-        if index not in warned:
+        if index not in told:
             listener.step_started(index, step)
-        for warning in step.warnings[warned.get(index, len(step.warnings)) :]:
+        before, told[index] = told.get(index, replace(step, messages=())), step
+        for warning in step.warnings[len(before.warnings) :]:
             listener.warn(warning)
-        warned[index] = len(step.warnings)
+        for message in [each for each in step.messages if each not in before.messages]:
+            listener.say(message)
         for line in lines:
             listener.output(index, line)
         if step.status != "running":

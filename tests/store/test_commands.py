@@ -457,7 +457,12 @@ def test_outputs_are_shown_and_compared_by_host_or_else_by_their_medians(runs):
 
 @pytest.mark.parametrize("command", ["show", "attach"])
 def test_the_pairs_of_a_diagnose_step_are_shown_only_on_request(command):
-    record = stored(step("pairs", verb="diagnose", result=None), step("one pair", parent=0), step("next"))
+    record = stored(
+        step("pairs", verb="diagnose", result=None),
+        step("one pair", parent=0),
+        step("next", messages=("said",)),
+    )
     log(record.id, 1, ("n1", 0, "stdout", b"table\n"))
     brief, full = (clusterctl("runs", command, *flags).stdout for flags in ((), ("-v",)))
     assert ("one pair" in brief, "== next" in brief, "one pair" in full) == (False, True, True)
+    assert brief.count("  said\n") == 1
