@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 from typing import Any, TypeVar
 
@@ -60,8 +60,11 @@ class Secrets:
             elif isinstance(value, dict):
                 self.learn({name: list(value.values())} if looks_secret(name) else value)
 
-    def learn_matrix(self, matrix: Mapping[str, Any]) -> None:
-        self.learn({key: value for key, value in matrix.items() if key.lower() not in _PLAIN_AXES})
+    def learn_cell(self, matrix: Mapping[str, Any], environments: Iterable[Mapping[str, Any]]) -> None:
+        """The values of `pass: [forward, backward]` are no secrets, even where `env` calls them PASS."""
+        plain = [value for key, value in matrix.items() if key.lower() in _PLAIN_AXES]
+        for named in (matrix, *environments):
+            self.learn({key: value for key, value in named.items() if value not in plain} if plain else named)
 
     def add(self, value: str) -> None:
         # Line by line too: output is scrubbed in pieces, and YAML indents a block.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -99,6 +100,10 @@ class Planner:
             self._root = self._root.without("hosts")
         if not fabric and (name := own(playbook.root, "fabric", Text | None, self._root, None)):
             fabric = resolve(playbook.folder, name)
+            if not os.path.exists(fabric):  # noqa: PTH110 (Path's raises for a name that is too long)
+                raise playbook.root["fabric"].error(
+                    f"the fabric file {fabric} does not exist", "it is relative to the playbook"
+                )
         self._planning = Planning(playbook, inventory, run_id, self._nested, store, fabric)
         self.files = self._planning.files
         self.reader = self._planning.reader

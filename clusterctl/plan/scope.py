@@ -139,7 +139,8 @@ class CellScope:
         return self._reader.machine(host)
 
     def read(self, node: Node, kind: type[T], at: Host | BoundRank | None = None) -> T:
-        return self._reader.read(node, kind, at)
+        alone = self.hosts[0] if self._frame.peers and len(self.hosts) == 1 else None  # under `each_host`
+        return self._reader.read(node, kind, at or alone)
 
     def warn(self, message: str) -> None:
         self._warnings[message] = None

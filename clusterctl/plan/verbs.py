@@ -35,12 +35,14 @@ _TEMPLATE = {"$ref": "#/$defs/Template"}
 
 def typed_schema() -> dict[str, Any]:
     """As if there were no templates: what the reference is written from."""
-    keys: dict[str, Any] = {
-        name: (verb.spec, Field(None, description=verb.summary)) for name, verb in VERBS.items()
+    keys = {name: (verb.spec, verb.summary) for name, verb in VERBS.items()}
+    keys[GROUP] = Steps, "A group of steps, which inherit its modifiers."
+    keys[INCLUDE] = Include, "The steps of another file, as a group."
+    fields: dict[str, Any] = {  # by alias, since a model has methods such as `copy`
+        f"verb_{name}": (spec, Field(None, alias=name, description=summary))
+        for name, (spec, summary) in keys.items()
     }
-    keys[GROUP] = Steps, Field(None, description="A group of steps, which inherit its modifiers.")
-    keys[INCLUDE] = Include, Field(None, description="The steps of another file, as a group.")
-    step = create_model("Step", __base__=StepKeys, __doc__=StepKeys.__doc__, **keys)
+    step = create_model("Step", __base__=StepKeys, __doc__=StepKeys.__doc__, **fields)
     definitions = models_json_schema([(PlaybookKeys, "validation"), (step, "validation")])[1]["$defs"]
     definitions["Step"]["oneOf"] = [{"required": [name]} for name in keys]
     return {

@@ -117,9 +117,7 @@ def known_secrets(playbook: Playbook) -> Secrets:
 
 def learn_secrets(secrets: Secrets, cells: Sequence[Cell]) -> None:
     for cell in cells:
-        secrets.learn_matrix(cell.matrix)
-        for rank in cell.action.ranks if cell.action else ():
-            secrets.learn(rank.env)
+        secrets.learn_cell(cell.matrix, (rank.env for rank in (cell.action.ranks if cell.action else ())))
 
 
 class ShownPlan:

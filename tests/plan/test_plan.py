@@ -269,3 +269,10 @@ def test_offline_hosts_go_by_their_short_names_and_the_given_topology(tmp_path):
     text = "topology: absent.xml\nsteps: [{name: s, ranks: {}, run: ['{{ host.name }}']}]"
     (cell,) = plan(tmp_path, text, hosts="a.example.org,192.0.2.1", topology=MACHINE)
     assert [rank.argv[0] for rank in ranks(cell)] == ["a", "a", "192.0.2.1", "192.0.2.1"]
+
+
+def test_under_each_host_any_key_of_a_verb_sees_its_host(tmp_path):
+    text = (
+        """steps: [{name: s, each_host: true, bench: {sizes: "{{ '1M' if host.name == 'a' else '2M' }}"}}]"""
+    )
+    assert [cell.action.describe()["sizes"] for cell in plan(tmp_path, text)] == ["1M", "2M"]

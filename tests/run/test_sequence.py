@@ -181,11 +181,10 @@ def test_a_step_whose_hosts_are_all_unreachable_is_skipped(play):
 def test_cells_keep_their_identity_when_a_matrix_key_looks_secret(play):
     text = """
         steps:
-          - {name: a, matrix: {pass: [forward, backward]}, run: [echo, "{{ matrix.pass }}"]}
+          - {name: a, matrix: {pass: [forward, backward]}, env: {PASS: "{{ matrix.pass }}"}, run: [id]}
           - {name: b, matrix: {token: [first-secret, other-secret]}, run: [echo, "{{ matrix.token }}"]}
     """
     steps = play(text, "n1").steps
     assert [step.matrix["pass"] for step in steps[:2]] == ["forward", "backward"]
-    assert steps[0].ranks[0].argv == ("echo", "forward")
     assert steps[2].matrix != steps[3].matrix
     assert "-secret" not in repr(steps)
