@@ -21,7 +21,7 @@ from clusterctl.fleet.cluster import Cluster, Member, connect, members, slurm
 from clusterctl.fleet.launch import RunningLaunch
 from clusterctl.fleet.links import Answers, Heartbeat, Link, Transport, by_reason, gather
 from clusterctl.fleet.network import Silence
-from clusterctl.model.errors import ClusterctlError, UnreachableError, suggest
+from clusterctl.model.errors import UnreachableError, suggest
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import Launch, Outcome, Output
 
@@ -76,6 +76,7 @@ class Fleet:
         # Makes an argument for `each`, not nested in another, that arrives as a buffer, once a host.
         # It can be sent to an agent, and called there.
         self.share: Callable[[bytes], Any] = agents.share
+        self.hurry = threading.Event()  # once set, no job gets more than the default grace
         self._agents = agents
         self._here = (cluster.local.ip, cluster.local.port) if cluster.local else None
         self._run_id = run_id
@@ -123,7 +124,7 @@ class Fleet:
         addresses = {name: self._hosts[name].ip for name in links}
         job = f"{self._mark}.{next(self._jobs)}"
         launch = launch if self.shared else slurm.with_rank_variables(launch)
-        running = RunningLaunch(launch, job, links, addresses, cancel)
+        running = RunningLaunch(launch, job, links, addresses, cancel, self.hurry)
         self._leases_s[job] = launch.lease_s
         self._heartbeat.lease_s = max(self._leases_s.copy().values())  # it holds until the next launch
         self._heartbeat.watchers.add(running.watch)
@@ -153,21 +154,6 @@ class Fleet:
         own = hosts if isinstance(hosts, Mapping) else dict.fromkeys(hosts, ())
         sent = {name: self._link(name).send("call", pickled, *own[name], *args) for name in own}
         return gather(sent, timeout_s, cancel)
-
-    def call(
-        self,
-        function: Callable[..., T],
-        args_by_host: Mapping[str, tuple[Any, ...]],
-        *,
-        timeout_s: float = 60,
-    ) -> dict[str, T | ClusterctlError]:
-        answers = self.each(function, args_by_host, timeout_s=timeout_s)
-        return {host: answers.errors.get(host) or answers.values[host] for host in args_by_host}
-
-    def ask(
-        self, hosts: Iterable[str], function: Callable[..., T], *args: Any, timeout_s: float = 60
-    ) -> dict[str, T]:
-        return self.each(function, list(hosts), *args, timeout_s=timeout_s).all()
 
     @contextlib.contextmanager
     def exclusive(

@@ -30,9 +30,11 @@ class RunningLaunch:
         links: Mapping[str, Link],
         addresses: Mapping[str, str],
         cancel: threading.Event,
+        hurry: threading.Event,
     ) -> None:
         self._launch, self._job, self._links, self._addresses = launch, job, links, addresses
-        self._cancel = cancel
+        self._cancel, self._hurry = cancel, hurry
+        self._hurried = False
         self._ranks: dict[str, list[Rank]] = {host: [] for host in links}
         for rank in launch.ranks:
             self._ranks[rank.host].append(rank)
@@ -66,6 +68,10 @@ class RunningLaunch:
 
     def watch(self) -> None:
         """Stop the job if it is time to. The heartbeat calls this too, in case `on_output` is blocked."""
+        if self._stopping and self._hurry.is_set() and not self._hurried:
+            self._hurried = True
+            for host in list(self._busy):
+                self._links[host].send("hurry", self._job)
         if self._stopping or not self._busy:
             return
         if self._cancel.is_set() or time.monotonic() >= self._deadline:
@@ -92,6 +98,7 @@ class RunningLaunch:
             order = events.Order(
                 self._job, mine, launch.launcher, launch.mpirun, alone, launch.stop, launch.lease_s
             )
+            self._links[host].lease_s = max(self._links[host].lease_s, launch.lease_s)
             self._ask(host, "start", order)
             self._busy.add(host)
         if self._stopping:  # the heartbeat saw only some of the hosts

@@ -18,6 +18,8 @@ _TIE_S = 0.5  # two runs that start together each get some hosts; the one with t
 
 
 class HostsBusy(WorkError):
+    kind = "busy"
+
     def __init__(self, holders: Mapping[str, str], waited_s: float = 0) -> None:
         super().__init__(
             _describe(holders) + (f" (waited {waited_s:.0f} s)" if waited_s >= 1 else ""),

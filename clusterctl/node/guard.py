@@ -4,7 +4,7 @@ It is a subreaper, so whatever a rank leaves behind becomes its child, and it se
 every child is that job's. It is two processes, each of which ends the job if the other is killed.
 
     from the agent   ("spawn", key, spec) with stdout and stderr;  ("renew", lease_s);
-                     ("end", linger_s, signal, grace_s)
+                     ("end", linger_s, signal, grace_s);  ("hurry",)
     to the agent     ("exit", key, ending);  ("clean", names of what it stopped, killed, could not kill)
 """
 
@@ -84,7 +84,7 @@ class Guard:
                 elif message[0] == "end":
                     self._tell("clean", *self.end(*message[1:]))
                     expiry = None
-                else:
+                elif message[0] == "renew":
                     expiry = time.monotonic() + message[1] + 1
             elif expiry is not None and time.monotonic() >= expiry:
                 return
@@ -102,7 +102,7 @@ class Guard:
         stopped = [name_of(pid) for pid in victims]
         signal_all(victims, number)
         signal_all(victims, signal.SIGCONT)
-        empty = self._empty_within(grace_s)
+        empty = self._empty_within(grace_s, self._agent.fileno())
         killed = [] if empty else [name_of(pid) for pid in descendants(me)]
         deadline = time.monotonic() + KILL_WAIT_S
         while not empty and time.monotonic() < deadline:
@@ -139,10 +139,12 @@ class Guard:
         if not self._dismissed:
             self._tell("exit", key, {**ending, "at": time.monotonic(), "stopped": self._stopping})
 
-    def _empty_within(self, seconds: float) -> bool:
+    def _empty_within(self, seconds: float, *hurry: int) -> bool:
+        """Once there is something to read on `hurry`, the wait lasts GRACE_S more at most."""
         deadline = time.monotonic() + seconds
         while not (empty := self._reap()) and time.monotonic() < deadline:
-            self._sleep(deadline)
+            if self._sleep(deadline, *hurry):
+                deadline, hurry = min(deadline, time.monotonic() + GRACE_S), ()
         return empty
 
     def _sleep(self, until: float | None, *others: int) -> bool:

@@ -93,5 +93,5 @@ def test_a_host_that_vanishes_fails_only_its_own_command_and_is_then_left_out(cl
     assert "n5: its Ray node does not answer" in refused.ends(3)
     assert "n5" in skipping.ends(0)
     said = applying.ends(1)
-    assert "rank 1 on n5 failed: lost the host: it has not answered" in said
+    assert "n5: lost the host: it has not answered" in said
     assert '"exit_code": 0' in said

@@ -1,5 +1,6 @@
 """A step's own stop signal and grace, and the file that a rank writes its outputs to."""
 
+import signal
 import sys
 import threading
 import time
@@ -9,8 +10,10 @@ import pytest
 
 from clusterctl.model.launch import OUTPUT_LIMIT_BYTES, Stop
 from tests.fleet.local import launch_of, run
-from tests.support import need
+from tests.fleet.on_bed import Applying, playbook
+from tests.support import need, wait_until
 
+HYDRA = {"launcher": "mpi", "mpirun": f"{Path(sys.executable).parent}/mpiexec"}
 SAVES = """
 import os, signal, sys, time
 from mpi4py import MPI
@@ -42,13 +45,24 @@ def test_the_grace_lasts_until_the_last_process_has_saved(fleet, tmp_path):
     assert (outcome.stopped, outcome.warnings, (tmp_path / "saved").exists()) == ("interrupted", (), True)
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"launcher": "mpi", "mpirun": f"{Path(sys.executable).parent}/mpiexec"}]
-)
+@pytest.mark.parametrize("settings", [{}, HYDRA])
 def test_a_rank_that_outlasts_the_grace_is_killed_with_a_message(fleet, settings):
     outcome = cancelled(fleet, "trap '' USR1; echo ready; exec sleep 600", stop=Stop("USR1", 0.2), **settings)
     assert (outcome.stopped, outcome.exits[0].code, outcome.cause) == ("interrupted", -9, None)
     assert outcome.warnings[0].startswith("a: sent SIGKILL to sleep, still running 200 ms after SIGUSR1.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, HYDRA])
+def test_a_hurry_cuts_a_long_grace_short(fleet, settings):
+    cancel = threading.Event()
+    script = "trap 'echo asked' USR1; echo ready; while :; do sleep 0.1; done 2>/dev/null"
+    launch = launch_of(script, stop=Stop("USR1", 3600), **settings)
+    outcome = fleet.launch(
+        launch, lambda out: (fleet.hurry if b"asked" in out.data else cancel).set(), cancel
+    )
+    assert (outcome.exits[0].code, "the grace was cut short" in outcome.warnings[0]) == (-9, True)
+    assert run(fleet, "true").outcome.ok
 
 
 @pytest.mark.slow
@@ -72,3 +86,19 @@ def test_output_has_the_time_at_which_it_was_printed(fleet):
     before = time.time()
     (output,) = run(fleet, "date +%s.%N").outputs
     assert before < float(output.data) <= output.at <= time.time()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [None, "libmpi.so.40"])
+def test_a_host_whose_mpi_ranks_have_saved_waits_for_the_others(cluster, library):
+    need(not library or Path("/usr/bin/mpirun.openmpi").exists(), "needs Debian's openmpi-bin")
+    step = {
+        "ranks": {"per_host": 1, "launcher": "mpi"},
+        "stop": {"signal": "USR1", "grace": "10m"},
+        "env": {"MPI4PY_LIBMPI": library},
+        "run": [sys.executable, "-c", SAVES + "print('has saved')"],
+    }
+    applying = Applying(cluster, playbook(cluster, step, hosts="n[2-3]"))
+    wait_until(lambda: applying.said.count("ready") == 2)
+    applying.process.send_signal(signal.SIGINT)
+    assert applying.ends(130).count("has saved") == 2

@@ -136,6 +136,10 @@ class Agent:
         else:
             held.stopped_early.add(job)
 
+    async def hurry(self, lease: str, job: str) -> None:
+        if found := self._lease(lease).jobs.get(job):
+            found.hurry()
+
     async def relay(self, lease: str, job: str, message: MpiPlan | Tunnel | TunnelClosed) -> None:
         if isinstance(found := self._lease(lease).jobs.get(job), MpiJob):
             found.receive(message)

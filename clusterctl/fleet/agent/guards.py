@@ -56,8 +56,12 @@ class Guard:
         self._send(("spawn", key, spec), pipes)
 
     def renew(self, lease_s: float) -> None:
-        if not self._clean:  # a guard reads nothing while it ends a job
+        if not self._clean:  # while a guard ends a job, any message cuts the grace short
             self._send(("renew", lease_s))
+
+    def hurry(self) -> None:
+        if self._clean:
+            self._send(("hurry",))
 
     async def end(self, job: str, linger_s: float, stop: Stop) -> Leftovers:
         """End the job's processes."""

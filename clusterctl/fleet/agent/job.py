@@ -77,6 +77,7 @@ class Job:
         self._stderr: dict[int, Pipe] = {}
         self._sourced: dict[tuple[tuple[str, ...], str], Mapping[str, str]] = {}
         self._over = asyncio.Event()
+        self.hurried = asyncio.Event()
         self.linger_s = 0.0  # above zero when the ranks have ended by themselves
         self._evidence = JobEvidence(site.run_dir, order.job)
 
@@ -98,6 +99,8 @@ class Job:
         warnings = []
         if left.stopped and self.linger_s:
             warnings.append(f"stopped what the step left running: {_counted(left.stopped)}")
+        elif left.killed and self.hurried.is_set():
+            warnings.append(f"sent SIGKILL to {_counted(left.killed)}, since the grace was cut short")
         elif left.killed:
             warnings.append(
                 f"sent SIGKILL to {_counted(left.killed)}, still running {format_duration(stop.grace_s)} "
@@ -110,12 +113,19 @@ class Job:
             self.linger_s = linger_s
             self._over.set()
 
+    def hurry(self) -> None:
+        """Cut a long grace down to the default."""
+        self.hurried.set()
+        self.guard.hurry()
+
     async def start(self) -> None:
         for rank, spec in (await self.specs()).items():
             self.spawn(spec, self.pipes(rank), partial(self.rank_ended, rank))
             await asyncio.sleep(0)  # hear the guard out, or with many ranks both of us could block writing
 
     async def end(self, stop: Stop) -> Leftovers:
+        if self.hurried.is_set():
+            stop = Stop(stop.signal, min(stop.grace_s, Stop().grace_s))
         return await self.guard.end(self.order.job, self.linger_s, stop)
 
     def rank_ended(self, rank: int, ending: Ending) -> None:

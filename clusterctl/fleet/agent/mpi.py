@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from clusterctl.fleet.agent import facts, mpirun
 from clusterctl.fleet.agent.guards import Ending, Guard, Leftovers
@@ -121,12 +122,19 @@ class MpiJob(Job):
         if stop != Stop() and self._launchers and self._bound:
             processes.signal_all(self._rank_pids(), signal.Signals[f"SIG{stop.signal}"])
             # Not only until this host's ranks end: ending a daemon would end those of the other hosts.
-            await asyncio.wait(self._launchers, timeout=stop.grace_s)
+            ended, hurried = asyncio.gather(*self._launchers), asyncio.create_task(self._after_hurry())
+            waits: list[asyncio.Future[Any]] = [ended, hurried]
+            await asyncio.wait(waits, timeout=stop.grace_s, return_when=asyncio.FIRST_COMPLETED)
+            hurried.cancel()
             late = [processes.name_of(pid) for pid in self._rank_pids()]
             processes.signal_all(self._rank_pids(), signal.SIGKILL)
         left = await super().end(Stop())
         self._release()
         return dataclasses.replace(left, killed=late or left.killed)
+
+    async def _after_hurry(self) -> None:
+        await self.hurried.wait()
+        await asyncio.sleep(Stop().grace_s)
 
     def _rank_pids(self) -> list[int]:
         credentials = (shim.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12) for shim in self._shims)
