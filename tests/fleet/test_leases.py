@@ -63,7 +63,10 @@ def test_one_call_renews_many_hosts_and_a_silent_relay_costs_only_its_own(agents
 def holding(bed, **keys):
     """A job on n2 and n3 that runs until the returned file exists."""
     go = bed.folder / f"go-{time.monotonic_ns()}"
-    step = {"ranks": {"per_host": 1}, "shell": f"until [ -e {go} ]; do echo waiting; sleep 0.2; done"}
+    step = {
+        "ranks": {"per_host": 1},
+        "shell": f"until [ -e {go} ]; do echo waiting $RANK $((++n)); sleep 0.2; done",
+    }
     applying = Applying(bed, playbook(bed, step | keys, hosts="n[2-3]"))
     wait_until(lambda: all(runs(bed, host, go) for host in ("n2", "n3")))
     return applying, go
@@ -80,7 +83,7 @@ def test_an_outage_shorter_than_the_lease_ends_nothing(cluster):
     time.sleep(7)
     cluster.mend("n1")
     heard = applying.said.count("waiting")
-    wait_until(lambda: applying.said.count("waiting") > heard + 100 or applying.process.poll() is not None)
+    wait_until(lambda: applying.said.count("waiting") > heard + 150 or applying.process.poll() is not None)
     go.touch()
     applying.ends(0)
 

@@ -19,7 +19,7 @@ import os, signal, sys, time
 from mpi4py import MPI
 asked = []
 signal.signal(signal.SIGUSR1, lambda *_: asked.append(1))
-print("ready", flush=True)
+print("ready", MPI.COMM_WORLD.rank, flush=True)
 while not asked:
     time.sleep(0.05)
 time.sleep(4 * MPI.COMM_WORLD.rank)  # longer than the default grace, and after the other host's rank
@@ -96,9 +96,9 @@ def test_a_host_whose_mpi_ranks_have_saved_waits_for_the_others(cluster, library
         "ranks": {"per_host": 1, "launcher": "mpi"},
         "stop": {"signal": "USR1", "grace": "10m"},
         "env": {"MPI4PY_LIBMPI": library},
-        "run": [sys.executable, "-c", SAVES + "print('has saved')"],
+        "run": [sys.executable, "-c", SAVES + "print('has saved', MPI.COMM_WORLD.rank)"],
     }
     applying = Applying(cluster, playbook(cluster, step, hosts="n[2-3]"))
-    wait_until(lambda: applying.said.count("ready") == 2)
+    wait_until(lambda: applying.said.count("| ready") == 2)
     applying.process.send_signal(signal.SIGINT)
     assert applying.ends(130).count("has saved") == 2
