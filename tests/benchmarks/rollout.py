@@ -1,4 +1,5 @@
-"""A 1 GiB artifact to four hosts: the whole `apply` beside parallel scp, and the memory that it adds.
+"""1 GiB to four hosts, by `cp` and by a rollout: time beside parallel scp, and added memory. Then the bytes
+that leave the controller in a rollout to eight hosts. Arguments choose among cp, rollout and spread.
 
 Ours also hashes the source, reads each copy back against its checksum and syncs it to disk; scp does none
 of that, and encrypts.
@@ -7,16 +8,19 @@ of that, and encrypts.
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.bed import Bed
 from tests.benchmarks.measure import interleaved, report, verdict
 from tests.deploy.kit import Site, tree
+from tests.support import CLUSTERCTL
 
 SIZE_MIB = 1024
+SPREAD_MIB = 256
 MEMORY_TARGET_MB = 300
 
 
@@ -33,14 +37,23 @@ def peaks(bed):
     return found
 
 
-def apply(site, version):
+def cp(site, version):
+    argv = [*CLUSTERCTL, "cp", "--hosts", ",".join(site.hosts), site.folder / version, site.into / "current"]
+    return site.bed.popen("n1", argv, stdout=subprocess.PIPE)
+
+
+def rollout(site, version):
+    return site.start(site.step(version))
+
+
+def send(start, site, version):
     """Seconds, and the controller's peak in MB."""
     started = time.perf_counter()
-    controller = site.start(site.step(version))
+    controller = start(site, version)
     controller.stdout.read()
     _, status, usage = os.wait4(controller.pid, 0)
     took_s = time.perf_counter() - started
-    assert status == 0 and site.versions() == [version] * 4
+    assert status == 0 and site.versions() == [version] * len(site.hosts)
     clear(site)
     return took_s, usage.ru_maxrss * 1024 / 1e6
 
@@ -62,30 +75,57 @@ def clear(site):
     os.sync()  # or one contender would pay for the other's writes
 
 
-def main():
-    with tempfile.TemporaryDirectory() as folder, Bed(5) as bed:
+@contextmanager
+def prepared(count, size_mib):
+    """A controller, that many other hosts, and the folders small and large."""
+    with tempfile.TemporaryDirectory() as folder, Bed(count + 1) as bed:
         site = Site(bed.up().start_sshd(), Path(folder), bed.hosts[1:])
+        tree(site.folder / "small", {"version": "small"})
         with (tree(site.folder / "large", {"version": "large"}) / "blob").open("wb") as file:
-            for _ in range(SIZE_MIB):
+            for _ in range(size_mib):
                 file.write(os.urandom(1 << 20))
-        small_mb, before, controller_mb = apply(site, "small")[1], peaks(bed), []
+        yield site
+
+
+def beside_scp(start, target):
+    with prepared(4, SIZE_MIB) as site:
+        small_mb, before, controller_mb = send(start, site, "small")[1], peaks(site.bed), []
 
         def ours():
-            took_s, peak_mb = apply(site, "large")
+            took_s, peak_mb = send(start, site, "large")
             controller_mb.append(peak_mb)
             return took_s
 
-        samples = interleaved({"clusterctl": ours, "parallel scp": lambda: scp(site)})
-        report(f"{SIZE_MIB} MiB to four hosts", samples, {"parallel scp": 1.0})
+        samples = interleaved({start.__name__: ours, "parallel scp": lambda: scp(site)}, 3, warm_up=False)
+        report(f"{SIZE_MIB} MiB to four hosts", samples, {"parallel scp": target})
         added = {
             f"{name} on {host}": mb - before.get((host, name, pid), 0)
-            for (host, name, pid), mb in peaks(bed).items()
+            for (host, name, pid), mb in peaks(site.bed).items()
         }
         added["the controller"] = max(controller_mb) - small_mb
-        print("peak memory, over that of a rollout of a few bytes")
+        print("peak memory, over that for a few bytes")
         for name in dict.fromkeys(["the controller", *sorted(added, key=added.get, reverse=True)[:3]]):
             print(f"  {name}: {added[name]:.0f} MB{verdict(added[name], MEMORY_TARGET_MB)}")
 
 
+def spread():
+    def sent():
+        counter = "/sys/class/net/eth0/statistics/tx_bytes"
+        return [int(site.bed.run(host, ["cat", counter]).stdout) for host in site.bed.hosts]
+
+    with prepared(8, SPREAD_MIB) as site:
+        before = sent()
+        send(rollout, site, "large")
+        controller, *hosts = (
+            (new - old) / (SPREAD_MIB << 20) for old, new in zip(before, sent(), strict=True)
+        )
+        print(f"bytes sent in a rollout of {SPREAD_MIB} MiB to eight hosts, as a multiple of the artifact")
+        print(f"  the controller: {controller:.2f}{verdict(controller, 3)}")
+        print(f"  each host: {min(hosts):.2f} to {max(hosts):.2f}")
+
+
+PARTS = {"cp": lambda: beside_scp(cp, 0.8), "rollout": lambda: beside_scp(rollout, 1.0), "spread": spread}
+
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -126,3 +127,65 @@ def test_when_slurm_ends_the_job_no_host_is_accused(slurm, why):
     assert (run["status"], run["error"]) == ("interrupted", f"Slurm ended job {job}: {why}")
     assert "failed" not in [each["status"] for each in run["steps"][0]["outcomes"]]
     nothing_is_left(slurm)
+
+
+@pytest.fixture
+def fault(slurm):
+    """Gives a host a dead disk, as its kernel would show one, or takes the disk away."""
+    clusterctl = Path(sys.executable).with_name("clusterctl")
+    (slurm.etc / "slurm-health.conf").write_text(f"CLUSTERCTL={clusterctl}\nHOME={slurm.work}/root\n")
+    script = (
+        "mount -t tmpfs class /sys/class; cd /sys/class; mkdir -p nvme/nvme0; echo dead >nvme/nvme0/state"
+    )
+
+    def fault(host, present=True):
+        slurm.run(host, ["sh", "-ec", script] if present else ["umount", "/sys/class"])
+
+    yield fault
+    slurm.configure()
+    for host in slurm.hosts:
+        slurm.run(
+            host,
+            ["sh", "-c", "umount /sys/class; scontrol update nodename=gpu${0#n} state=resume", host],
+            expect=None,
+        )
+
+
+def test_the_health_check_drains_and_resumes_and_respects_a_person(slurm, fault):
+    def check(host, expect):
+        argv = ["env", "-i", f"SLURMD_NODENAME=gpu{host[1:]}", "/etc/slurm/slurm-health.sh"]
+        return slurm.run(host, argv, expect=expect).stderr
+
+    idle, by_a_person = ("idle", "none"), ("drained", "new cables")
+    fault("n2")
+    slurm.configure(HealthCheckProgram="/etc/slurm/slurm-health.sh", HealthCheckInterval=5)
+    wait_until(lambda: slurm.states()[1][0] == "drained", 120, "the health check")
+    assert re.fullmatch(r"clusterctl: .*nvme0.*", slurm.states()[1][1])
+    slurm.configure()
+
+    fault("n1")
+    assert "1 of 3 nodes are already" in check("n1", 0) and slurm.states()[0] == idle
+    fault("n1", present=False)
+    fault("n2", present=False)
+    check("n2", 0)
+    wait_until(lambda: slurm.states() == [idle] * 3)
+
+    slurm.run("n1", ["scontrol", "update", "nodename=gpu3", "state=drain", "reason=new cables"])
+    fault("n3")
+    check("n3", 1)
+    fault("n3", present=False)
+    check("n3", 0)
+    assert slurm.states() == [idle, idle, by_a_person]
+
+    (slurm.etc / "slurm-health.conf").write_text("CLUSTERCTL=/absent\n")
+    assert "was not checked" in check("n1", 0) and slurm.states()[0] == idle
+
+
+def test_the_prolog_keeps_a_job_off_a_bad_node(slurm, fault):
+    fault("n2")
+    slurm.configure(Prolog="/etc/slurm/slurm-prolog.sh")
+    assert slurm.finish(slurm.sbatch("-wgpu1", "--wrap", "hostname")) == ("COMPLETED", "n1\n")
+    job = slurm.sbatch("-wgpu2", "--wrap", "hostname")
+    wait_until(lambda: slurm.states()[1][0] == "drained", 120, "the prolog")
+    assert re.fullmatch(r"clusterctl: .*nvme0.*", slurm.states()[1][1]) and slurm.log(job) == ""
+    slurm.run("n1", ["scancel", job])
