@@ -19,9 +19,15 @@ SHOW = (
 
 
 @pytest.fixture(scope="module")
-def slurm():
+def bed():
     with SlurmBed() as bed:
         yield bed.start()
+
+
+@pytest.fixture
+def slurm(bed):
+    yield bed
+    bed.run("n1", ["scancel", "--partition=all"])
 
 
 def playbook(bed, *steps):
@@ -188,4 +194,3 @@ def test_the_prolog_keeps_a_job_off_a_bad_node(slurm, fault):
     job = slurm.sbatch("-wgpu2", "--wrap", "hostname")
     wait_until(lambda: slurm.states()[1][0] == "drained", 120, "the prolog")
     assert re.fullmatch(r"clusterctl: .*nvme0.*", slurm.states()[1][1]) and slurm.log(job) == ""
-    slurm.run("n1", ["scancel", job])
