@@ -246,7 +246,10 @@ def _remove_shared_memory(since: float) -> None:
 
 def remove_idle_runtime_dir() -> None:
     """With no node's folder in it, no agent is alive to hold one of its locks."""
+    from clusterctl.fleet.agent.mpi import remove_stale_folders
+
     with contextlib.suppress(OSError, ClusterctlError):
+        remove_stale_folders()
         folder = paths.runtime_dir()
         if all(path.name.startswith("lock-") for path in folder.iterdir()):
             for path in folder.glob("lock-*"):

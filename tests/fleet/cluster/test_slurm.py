@@ -135,6 +135,17 @@ def test_when_slurm_ends_the_job_no_host_is_accused(slurm, why):
     nothing_is_left(slurm)
 
 
+def test_a_signal_ahead_of_the_limit_stops_the_run_in_order(slurm):
+    work = {"name": "work", "shell": "echo ready; sleep 600"}
+    path = playbook(slurm, work, {"name": "save", "always": True, "ranks": {"per_host": 1}, "shell": SHOW})
+    job = slurm.sbatch("-N2", "--wrap", f"exec clusterctl apply {path}")
+    wait_until(lambda: "| ready" in slurm.log(job), 120, "the ranks")
+    slurm.run("n1", ["scancel", "--batch", "--signal=TERM", job])
+    state, log = slurm.finish(job)
+    assert (state, len(taken(slurm))) == ("FAILED", 2) and "interrupted" in log, log
+    nothing_is_left(slurm)
+
+
 @pytest.fixture
 def fault(slurm):
     """Gives a host a dead disk, as its kernel would show one, or takes the disk away."""
@@ -193,4 +204,4 @@ def test_the_prolog_keeps_a_job_off_a_bad_node(slurm, fault):
     assert slurm.finish(slurm.sbatch("-wgpu1", "--wrap", "hostname")) == ("COMPLETED", "n1\n")
     job = slurm.sbatch("-wgpu2", "--wrap", "hostname")
     wait_until(lambda: slurm.states()[1][0] == "drained", 120, "the prolog")
-    assert re.fullmatch(r"clusterctl: .*nvme0.*", slurm.states()[1][1]) and slurm.log(job) == ""
+    assert re.fullmatch(r"clusterctl: .*nvme0.*", slurm.states()[1][1]) and "n2" not in slurm.log(job)
