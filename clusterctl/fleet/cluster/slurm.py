@@ -61,6 +61,7 @@ _FOR_SRUN = re.compile(
     r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS_PER_\w+|\w+_BIND\w*|HINT|EXACT|EXCLUSIVE|DISTRIBUTION|LABELIO"
     r"|STD\w+MODE|OUTPUT|ERROR|INPUT)"
 )
+_FOR_RANKS = re.compile(r"SLURM_(\w+_PER_TASK|JOB_NAME)")  # as the job has them, and not our step
 _MPI_SHARED_MEMORY = re.compile(
     r"mpich_(shm|shar|vci)|vader_segment\.|sm_segment\.|nccl-|psm[23]?_shm|shm-col-"
 )
@@ -98,7 +99,6 @@ class SrunStep:
 
     def __init__(self, count: int) -> None:
         self._count, self._job = count, os.environ["SLURM_JOB_ID"]
-        self._hidden = {name: value for name, value in os.environ.items() if _FOR_SRUN.fullmatch(name)}
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._complaints: list[str] = []
         program = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve()"
@@ -108,7 +108,7 @@ class SrunStep:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={name: value for name, value in os.environ.items() if name not in self._hidden},
+            env={name: value for name, value in os.environ.items() if not _FOR_SRUN.fullmatch(name)},
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
         threading.Thread(target=self._read, name="srun", daemon=True).start()
@@ -127,7 +127,7 @@ class SrunStep:
     def join(self, address: str, token: str) -> None:
         """Returns once every node is a member."""
         assert self._srun.stdin
-        env = {name: value for name, value in self._hidden.items() if name.endswith("_PER_TASK")}
+        env = {name: value for name, value in os.environ.items() if _FOR_RANKS.fullmatch(name)}
         order = {"address": address, "token": token, "env": env, "tasks": tasks_per_node(os.environ)}
         with contextlib.suppress(BrokenPipeError):  # what srun said tells why
             self._srun.stdin.write(json.dumps(order).encode() + b"\n")

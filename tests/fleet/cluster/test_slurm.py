@@ -120,7 +120,10 @@ def test_when_slurm_ends_the_job_no_host_is_accused(slurm, why):
         "ranks": {"per_host": 2, "launcher": "mpi"},
         "run": [sys.executable, "-c", program],
     }
-    job = slurm.sbatch("-N3", ROOT / "playbooks/deploy/slurm.sbatch", playbook(slurm, step | {"retries": 2}))
+    logs = {"name": "logs", "fetch": "*.log", "always": True}
+    job = slurm.sbatch(
+        "-N3", ROOT / "playbooks/deploy/slurm.sbatch", playbook(slurm, step | {"retries": 2}, logs)
+    )
     wait_until(lambda: "| ready" in slurm.log(job), 120, "the ranks")
     shorten = ["scontrol", "update", f"JobId={job}", "EndTime=now+1"]
     slurm.run("n1", ["scancel", job] if "cancelled" in why else shorten)
