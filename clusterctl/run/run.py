@@ -141,15 +141,16 @@ class Run:
         )
         return replace(self._save(), steps=tuple(self._execution.steps))
 
-    def may_wait(self, earlier_signals: int) -> bool:
+    def may_wait(self, number: int, earlier_signals: int) -> bool:
         """One signal stops the ranks and keeps the run. A second leaves at once, unless a step forbids it."""
         self._protected = self._execution.must_finish or self._protected
         if earlier_signals or self._execution.abort.is_set():
             self._execution.abort.set()
+            self.fleet.hurry.set()
             if self._protected:
                 self.listener.warn(self._protected)
         elif self.began and not self.ended:
-            if not self._protected:
+            if number == signal.SIGINT and not self._protected:
                 self.listener.say("stopping; press Ctrl-C again to stop without waiting")
             return True
         return bool(self._protected)

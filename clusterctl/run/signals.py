@@ -9,11 +9,11 @@ from types import FrameType
 
 @contextmanager
 def cancel_on_signals(
-    cancel: threading.Event, may_wait: Callable[[int], bool] | None = None
+    cancel: threading.Event, may_wait: Callable[[int, int], bool] | None = None
 ) -> Iterator[None]:
     """The first signal sets `cancel`, and a later Ctrl-C or SIGTERM raises KeyboardInterrupt.
 
-    `may_wait` replaces that rule. It gets the count of earlier signals, and says whether to go on waiting.
+    `may_wait` replaces that rule. Given the signal and the count of earlier ones, it says whether to wait.
     """
     count = 0
 
@@ -23,7 +23,7 @@ def cancel_on_signals(
             return
         earlier, count = count, count + 1
         cancel.set()
-        if not (may_wait(earlier) if may_wait else not earlier):
+        if not (may_wait(number, earlier) if may_wait else not earlier):
             raise KeyboardInterrupt
 
     wanted = [signal.SIGINT, signal.SIGTERM]

@@ -189,6 +189,28 @@ def test_every_repeats_through_a_monitoring_outage(tmp_path):
         assert [run.status for run in store.runs()] == ["ok", "ok"]
 
 
+def test_every_keeps_a_failed_round_in_the_report(tmp_path):
+    path = write(tmp_path, f"steps: [{{name: s, shell: 'rm {tmp_path}/fault 2>&- && exit 1; true'}}]")
+    (tmp_path / "fault").touch()
+    clusterctl("apply", path, "--every", "1ms", "--rounds", "2", "--junit", tmp_path / "j.xml", expect=1)
+    suites = ElementTree.parse(tmp_path / "j.xml").findall("testsuite")
+    assert [each.get("failures") for each in suites] == ["1", "0"]
+
+
+def test_a_step_that_finds_its_host_busy_leaves_the_last_figure(tmp_path):
+    text = """steps: [{name: s, exclusive: true, shell: 'echo speed=4711 > "$CLUSTERCTL_OUTPUT"'}]"""
+    clusterctl("apply", path := write(tmp_path, text))
+    holder = write(tmp_path, "steps: [{name: s, exclusive: true, shell: 'echo; sleep 600'}]", "holder.yaml")
+    run = clusterctl_json("apply", holder, "--detach")["run"]
+    try:
+        wait_until(lambda: list(Store().read_log(run, 0)), what="the holder")
+        assert clusterctl_json("apply", path, expect=1)["steps"][0]["error_kind"] == "busy"
+        assert "} 4711" in clusterctl("metrics").stdout
+    finally:
+        clusterctl("runs", "cancel", run)
+        clusterctl("runs", "wait", run, expect=130)
+
+
 def test_every_leaves_out_a_host_that_another_run_holds(cluster, tmp_path):
     text = f"steps: [{{name: s, shell: 'touch {tmp_path}/$(hostname); [ $(hostname) != n2 ] || sleep 600'}}]"
     repeat = "apply", write(tmp_path, text), "--every", "1h", "--rounds", "1", "--hosts"

@@ -91,6 +91,27 @@ def test_a_run_whose_process_dies_is_lost_and_leaves_nothing(detached, tmp_path)
     wait_until(lambda: not rank.exists() and not list(runtime.glob("embedded-*")), what="rank and Ray to go")
 
 
+def test_a_forced_cancel_cuts_the_grace_short(tmp_path):
+    deaf = (
+        f"trap 'touch {tmp_path}/told' TERM; set +e; echo $$ > {tmp_path}/pid; while :; do sleep 0.05; done"
+    )
+    steps = [{"name": "deaf", "stop": {"grace": "1h"}, "shell": deaf}]
+    steps += [{"name": "after", "always": True, "run": ["touch", f"{tmp_path}/after"]}]
+    run = clusterctl_json("apply", write(tmp_path, json.dumps({"steps": steps})), "--detach")["run"]
+    try:
+        wait_until((tmp_path / "pid").exists, what="the step")
+        for _ in range(2):  # a second request, such as a colleague's, must not cost the checkpoint
+            clusterctl("runs", "cancel", run)
+        wait_until((tmp_path / "told").exists, what="the signal")
+        assert clusterctl_json("runs", "show")["status"] == "running"
+    finally:
+        clusterctl("runs", "cancel", run, "--force")
+    clusterctl("runs", "wait", run, expect=130)
+    rank = Path("/proc", (tmp_path / "pid").read_text().strip())
+    wait_until(lambda: not rank.exists(), what="the rank to go")
+    assert not (tmp_path / "after").exists()
+
+
 def test_wait_fails_when_the_report_could_not_be_written(detached, tmp_path):
     run = detached("--junit", "/dev/full")
     release(tmp_path, 0)
@@ -173,12 +194,15 @@ def test_a_job_outlives_its_terminal_is_cancelled_from_elsewhere_and_saves_itsel
     assert cluster.clusterctl_json("ps", **other) == {"runs": []}
 
 
-def test_a_killed_controller_leaves_the_clusters_list(cluster, tmp_path):
+def test_a_killed_controller_leaves_no_rank_and_no_entry_on_the_cluster(cluster, tmp_path):
     path = write(tmp_path, f"steps: [{{name: s, shell: 'touch {tmp_path}/up; sleep 600'}}]")
-    controller = cluster.popen("n2", [*CLUSTERCTL, "apply", path, "--hosts", "n3"], stdout=subprocess.DEVNULL)
+    run = cluster.clusterctl_json("apply", path, "--hosts", "n3", "--detach", host="n2")["run"]
     wait_until((tmp_path / "up").exists, 120, "the step")
     assert [each["controller"] for each in cluster.clusterctl_json("ps")["runs"]] == ["n2"]
-    controller.kill()
+    (controller,) = (each for each in cluster.processes("n2") if "--detach" in each.argv)
+    os.kill(controller.pid, signal.SIGKILL)
+    assert cluster.clusterctl_json("runs", "wait", run, expect=1, host="n2", timeout=60)["state"] == "lost"
+    wait_until(lambda: all(each.name != "sleep" for each in cluster.processes("n3")), what="the rank to go")
     wait_until(lambda: cluster.clusterctl_json("ps") == {"runs": []}, 45, "the run to leave the list")
 
 
