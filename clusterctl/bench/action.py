@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clusterctl.bench.choice import Choice
+from clusterctl.bench.compare import merge
 from clusterctl.bench.expect import Bound, References, Share, between_hosts, evaluate
 from clusterctl.bench.formulas import Sweep
 from clusterctl.bench.logs.verdict import Planned
 from clusterctl.bench.logs.watch import Watch
-from clusterctl.bench.repeat import merge
 from clusterctl.model.launch import Launch, Output, Rank
 from clusterctl.model.records import StepStatus
 from clusterctl.model.result import Result

@@ -42,6 +42,7 @@ class Explanation:
     stacks: tuple[Stack, ...] = ()
     sources: tuple[str, ...] = ()  # the evidence that was read
     missing: tuple[str, ...] = ()  # the evidence that could not be had, each with the reason
+    step: str | None = None  # set by `explain RUN`
 
     @property
     def hosts(self) -> tuple[str, ...]:

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from clusterctl.bench.compare import compare
+from clusterctl.bench.compare import compare, merge
 from clusterctl.bench.expect import References, evaluate
-from clusterctl.bench.repeat import merge
 from clusterctl.bench.spec import Expect
 from clusterctl.model.result import Device, Result, Row
 from clusterctl.playbook.nodes import parse_yaml

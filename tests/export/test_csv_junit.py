@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusterctl.bench.repeat import merge
+from clusterctl.bench.compare import merge
 from clusterctl.export.csv import to_csv
 from clusterctl.export.junit import to_junit
 from clusterctl.model.records import HostOutcome

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from clusterctl.bench.repeat import merge
+from clusterctl.bench.compare import merge
 from clusterctl.export.report import to_html
 from clusterctl.export.report.benchmarks import benchmarks
 from clusterctl.export.report.chart import (

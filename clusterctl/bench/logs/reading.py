@@ -30,21 +30,23 @@ _OMPI_TAG = re.compile(
 
 def read_lines(path: Path) -> Iterator[str]:
     with reading(path, "log"), path.open("rb") as raw:
-        head = raw.peek(64)
-        if head.startswith(_COMPRESSED):
-            raise InputError(
-                "the log is compressed", where=str(path), hint="unpack it first, for example with zcat"
-            )
-        text = io.TextIOWrapper(raw, sniff_encoding(head), errors="replace")
-        while line := text.readline(LINE_CHARS):
-            rest, passed = line, 0
-            while rest and rest[-1] != "\n":
-                rest = text.readline(1 << 20)
-                passed += len(rest)
-                if passed > ENDLESS_CHARS:
-                    limit = format_size(ENDLESS_CHARS)
-                    raise InputError(f"a line of the log is over the size limit of {limit}", where=str(path))
-            yield line
+        yield from lines_of(raw, str(path))
+
+
+def lines_of(raw: io.BufferedReader, name: str) -> Iterator[str]:
+    head = raw.peek(64)
+    if head.startswith(_COMPRESSED):
+        raise InputError("the log is compressed", where=name, hint="unpack it first, for example with zcat")
+    text = io.TextIOWrapper(raw, sniff_encoding(head), errors="replace")
+    while line := text.readline(LINE_CHARS):
+        rest, passed = line, 0
+        while rest and rest[-1] != "\n":
+            rest = text.readline(1 << 20)
+            passed += len(rest)
+            if passed > ENDLESS_CHARS:
+                limit = format_size(ENDLESS_CHARS)
+                raise InputError(f"a line of the log is over the size limit of {limit}", where=name)
+        yield line
 
 
 class LineJoiner:

@@ -29,7 +29,13 @@ def _sweep(request: Request) -> Sweep:
 
 def _flags(request: Request) -> list[str]:
     flags = common_flags(replace(request, sweep=_sweep(request)), _DTYPES, _size)
-    return [*flags, "-p", str(request.local_ranks), "-c", str(int(request.check))]
+    return [
+        *flags,
+        "-p",
+        str(1 if request.hidden_gpus else request.local_ranks),
+        "-c",
+        str(int(request.check)),
+    ]
 
 
 def _size(size_bytes: int) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from clusterctl.bench.repeat import merge
+from clusterctl.bench.compare import merge
 from clusterctl.export.comparison import StepComparison, baseline_for, compare_steps
 from clusterctl.export.names import matrix_text, step_path
 from clusterctl.export.report.chart import Chart, Curve, bandwidth_chart, latency_chart

@@ -1,6 +1,7 @@
 """Settings that make NCCL and torch keep what `clusterctl explain` reads. The user's own settings win."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,8 +51,9 @@ class JobEvidence:
     def release(self) -> None:
         """Dumps stay, for the controller to fetch."""
         with contextlib.suppress(OSError):
-            for pipe in _PIPES.glob(f"{self._pipes}*.pipe"):
-                pipe.unlink()
+            for name in os.listdir(_PIPES):  # noqa: PTH208  (a glob would compile a pattern for each job)
+                if name.startswith(self._pipes):
+                    (_PIPES / name).unlink()
         with contextlib.suppress(OSError):
             self._folder.rmdir()
             self._folder.parent.rmdir()

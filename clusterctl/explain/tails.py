@@ -1,0 +1,69 @@
+"""The end of each rank's output, and when it came."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from statistics import median
+
+from clusterctl.model.launch import Output
+from clusterctl.model.text import printable
+
+_TAIL_BYTES = 16 << 10
+_PAUSE_S = 0.1  # lines closer together than this are one burst
+
+
+@dataclass(slots=True)
+class _Tail:
+    data: bytearray = field(default_factory=bytearray)
+    cut: bool = False
+    at: float | None = None
+    pauses_s: deque[float] = field(default_factory=lambda: deque(maxlen=9))
+
+
+class Tails:
+    def __init__(self, scrub: Callable[[bytes], bytes] = bytes, log: Iterable[Output] = ()) -> None:
+        self.at: float | None = None  # Unix time of the latest output
+        self._scrub, self._log = scrub, log
+        self._tails: dict[tuple[str, int | None], _Tail] = {}
+
+    def catch_up(self) -> None:
+        """Take what the stored log has gained."""
+        for output in self._log:
+            self.add(output)
+
+    def add(self, output: Output) -> None:
+        tail = self._tails.get((output.host, output.rank))
+        if tail is None:
+            tail = self._tails[output.host, output.rank] = _Tail()
+        tail.data += output.data[-2 * _TAIL_BYTES :]
+        if len(tail.data) >= 2 * _TAIL_BYTES:
+            del tail.data[:-_TAIL_BYTES]
+            tail.cut = True
+        if output.at and tail.at and output.at - tail.at > _PAUSE_S:
+            tail.pauses_s.append(output.at - tail.at)
+        tail.at = self.at = output.at
+
+    def speakers(self) -> Iterable[tuple[str, int | None]]:
+        return list(self._tails)
+
+    def lines(self, host: str, rank: int | None) -> list[str]:
+        """A line that was cut is left out: half of a secret would not be recognised."""
+        tail = self._tails.get((host, rank), _Tail())
+        return self._scrub(bytes(tail.data)).decode(errors="replace").splitlines()[tail.cut :]
+
+    def last_line(self, host: str, rank: int) -> str | None:
+        return next(
+            (printable(line.strip()[:300]) for line in reversed(self.lines(host, rank)) if line.strip()), None
+        )
+
+    def silent_s(self, host: str, rank: int, started_at: float) -> float:
+        tail = self._tails.get((host, rank), _Tail())
+        return round(max(0.0, time.time() - (tail.at or started_at)), 1)
+
+    def usual_pause_s(self) -> float:
+        """How long the job usually goes without printing, by the rank that prints most often."""
+        return min(
+            (median(each.pauses_s) for each in list(self._tails.values()) if len(each.pauses_s) >= 3),
+            default=0,
+        )
