@@ -37,18 +37,12 @@ def read_conf(text: str, source: str) -> Fabric:
             )
         if key in _KINDS:
             nodes, children = (values.get(name, "").replace("(null)", "") for name in ("nodes", "switches"))
-            if (
-                not values[key]
-                or not (values.get("nodes") or values.get("switches"))
-                or not all(equals for _, equals, _ in pairs)
-            ):
-                raise InputError(
-                    "expected NAME=VALUE words, with Nodes= or Switches=",
-                    where=where,
-                    hint="is the file cut short?",
-                )
+            if not values[key] or not all(equals for _, equals, _ in pairs):
+                raise InputError("expected only NAME=VALUE words", where=where)
             entries.append(_Entry(where, _KINDS[key], values[key], nodes, children))
-        elif entries and key and key != "blocksizes" and re.match("switch|block|nodes", key):
+        elif key in ("nodes", "switches") or (
+            entries and key != "blocksizes" and re.match("switch|block", key)
+        ):
             raise InputError(f"'{words[0][:80]}' is not a line of topology.conf", where=where)
     return _fabric(entries, source)
 
@@ -78,7 +72,7 @@ def _yaml_entries(topologies: Sequence[Any], kind: str, source: str) -> Iterator
     members, key = _YAML_KINDS[kind]
     for topology in [each for each in topologies if kind in each][:1]:
         for each in topology[kind][members]:
-            lists = each.get("nodes", ""), each.get("children", "") if "nodes" in each else each["children"]
+            lists = each.get("nodes", ""), each.get("children", "")
             nodes, children = (
                 value.strip() if isinstance(value, str) else ",".join(value) for value in lists
             )
@@ -88,6 +82,10 @@ def _yaml_entries(topologies: Sequence[Any], kind: str, source: str) -> Iterator
 def _fabric(entries: Sequence[_Entry], source: str) -> Fabric:
     """Slurm names hosts and not their NICs. Without a tree, each block or ring stands for a leaf."""
     tree = [each for each in entries if each.kind == "switch"] or entries
+    if tree and not (tree[-1].nodes or tree[-1].children):
+        message = f"{tree[-1].name} has no nodes and no switches"
+        raise InputError(message, where=tree[-1].where, hint="is the file cut short?")
+    empty = {each.name for each in tree if not (each.nodes or each.children)}
     switches: dict[str, Switch] = {}
     for entry in tree:
         if entry.name in switches:
@@ -101,7 +99,7 @@ def _fabric(entries: Sequence[_Entry], source: str) -> Fabric:
                 raise InputError(
                     f"the switch {child} is not defined", where=entry.where, hint="is the file cut short?"
                 )
-            cables.append(Cable(switch, switches[child]))
+            cables += [] if child in empty else [Cable(switch, switches[child])]
         for host in () if entry.children else _names(entry.nodes, entry):  # scontrol repeats them above
             count = nics[host] = nics.get(host, 0) + 1
             cables.append(Cable(switch, NicPort("nic" if count == 1 else f"nic{count}", host)))

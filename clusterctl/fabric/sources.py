@@ -65,6 +65,7 @@ def read_fabric(path: Path) -> Fabric:
 
 
 def parse_fabric(text: str, source: str) -> Fabric:
+    text = re.sub(r"(?m)^```.*", "", text.replace("\xa0", " "))  # as pasted from a ticket
     if re.search(r'(?m)^[<>] +(?:\[\d+\]\s+"|\d+ +\d+\[)', text):
         raise InputError(
             "this is a diff or a quotation, not a whole dump",
@@ -105,7 +106,7 @@ def _labelled(document: dict[str, Any]) -> Iterator[tuple[str, dict[str, str]]]:
                 "name": str(name),
                 "labels": dict(labels),
             }:
-                yield name, {key: str(value) for key, value in labels.items()}
+                yield name, {key: value.strip() for key, value in labels.items() if isinstance(value, str)}
 
 
 def _with_hosts(fabric: Fabric) -> Fabric:

@@ -4,6 +4,7 @@ It is a real MPI program, and each rank sees only its own environment, so the sp
 the NIC and the settings that were asked for reached every rank.
 
 FAULT is HOST:PART:EFFECT. PART is a device number, a NIC's name or `all`; EFFECT is a speed, hang or crash.
+UPLINK is HOSTS:NIC:SPEED, for runs over that NIC between one of these hosts and another host.
 """
 
 import os
@@ -31,6 +32,9 @@ device = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[local]
 nics = os.environ.get("NCCL_IB_HCA", "").lstrip("=").split(",")
 victim, part, effect = os.environ.get("FAULT", "::1").split(":")
 effect = effect if host == victim and part in ("all", device, *nics) else "1"
+behind, rail, speed = os.environ.get("UPLINK", "::1").split(":")
+if len({each in behind.split(",") for each in world.allgather(host)}) == 2 and rail in nics:
+    effect = speed
 ranks = world.allgather((host, SLOTS[int(device)], effect))
 if effect == "crash":
     world.Abort(3)

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import re
 import signal
 import subprocess
 
 import pytest
 
 from clusterctl.store import Store
+from tests.fabric.trees import FatTree
 from tests.support import CLUSTERCTL, wait_until
 
 pytestmark = pytest.mark.slow
@@ -73,6 +75,14 @@ def test_a_slow_host_is_narrowed_to_its_part(cluster, standin, part, kind, devic
     assert confirmed(found) == [(kind, ["n2"], device)]
     assert found["suspects"][0]["slowdown"] == pytest.approx(0.6, abs=0.02)
     assert found["healthy"] == ["n1", "n3"]
+
+
+def test_a_slow_uplink_is_narrowed_to_its_rails_leaf(cluster, standin, tmp_path):
+    text = FatTree(size=2).text(lambda name: re.sub(r"node(\d)", lambda found: f"n{int(found[1]) + 1}", name))
+    (tmp_path / "dump").write_text(text)
+    playbook = standin("env: {UPLINK: 'n1,n2:mlx5_1:0.4'}")
+    found = cluster.clusterctl_json("diagnose", playbook, "--fabric", tmp_path / "dump", expect=1)
+    assert confirmed(found) == [("switch", ["n1", "n2"], "leaf0-1")]
 
 
 @pytest.mark.parametrize(("effect", "words"), [("hang", "timed out"), ("crash", "failed")])

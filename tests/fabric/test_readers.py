@@ -97,7 +97,7 @@ def test_any_sound_tree_is_read_whole_and_has_no_finding(groups, size, rails, sp
 def test_a_dump_as_it_is_pasted(tmp_path, encoding):
     lines = [
         "root@admin:~# ibnetdiscover",
-        *("  " + line.expandtabs() for line in faulty().text().splitlines()),
+        *("  " + line.expandtabs().replace(" ", "\xa0") for line in faulty().text().splitlines()),
     ]
     (tmp_path / "dump").write_text("\n\n".join([*lines, "root@admin:~# "]), encoding, newline="\r\n")
     assert found(read_fabric(tmp_path / "dump")) == FAULTS
@@ -290,12 +290,14 @@ def test_the_source_that_places_the_most_hosts_wins(tmp_path, monkeypatch):
         (FatTree().text() + faulty().text(), "listed twice"),
         ("SwitchName=top Switches=a,b\nSwitchName=a Nodes=n1\n", "the switch b is not defined"),
         ("SwitchName=a Nodes=n1\nSwitchName=b Nodes=n[2-", "n[2-"),
-        ("SwitchName=a Nodes=n1\nSwitchName=b", "with Nodes= or Switches="),
-        ("SwitchName=a Nodes=n1\nSwitchName=b Nodes=", "with Nodes= or Switches="),
+        ("SwitchName=a Nodes=n1\nSwitchName=b", "b has no nodes and no switches"),
+        ("SwitchName=a Nodes=n1\nSwitchName=b Nodes=", "b has no nodes and no switches"),
         ("SwitchName=a Nodes=n1\nSwitchName=a Nodes=n2", "defined twice"),
         ("SwitchName=a Nodes=n1\nSwitchName=b Switches=a,b", "below itself"),
         ("SwitchName=a Nodes=n[1-99999999999]", "limit"),
-        ("- topology: t\n  tree:\n    switches:\n      - switch: a\n", "not a whole topology.yaml"),
+        ("- topology: t\n  tree:\n    switches:\n      - switch: a\n", "a has no nodes"),
+        ("- topology: t\n  tree:\n", "not a whole topology.yaml"),
+        ("Nodes=n1\nSwitchName=a Nodes=n2", "not a line of topology.conf"),
         ("- topology: t\n  flat: true\n", "puts no host"),
         (json.dumps(JSON0)[:-5], "not whole JSON"),
         ('{"lldp": {}}', "names no host's switch"),
