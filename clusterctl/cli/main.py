@@ -19,9 +19,9 @@ from clusterctl.model.errors import ClusterctlError, InputError, error_json, fil
 COMMANDS = {
     "apply": ("apply", "Run a playbook."),
     "plan": ("plan", "Show what apply would do."),
-    "validate": ("playbooks", "Check playbooks without a cluster."),
-    "schema": ("playbooks", "Print the playbook's JSON Schema."),
-    "init": ("playbooks", "Write the example playbooks, topologies and dashboards."),
+    "validate": ("plan", "Check playbooks without a cluster."),
+    "schema": ("plan", "Print the playbook's JSON Schema."),
+    "init": ("plan", "Write the example playbooks, topologies and dashboards."),
     "exec": ("remote", "Run one command on many hosts."),
     "cp": ("remote", "Copy files to many hosts, or from them."),
     "topo": ("topo", "Show, bind, lint, compare and draw a host's topology."),

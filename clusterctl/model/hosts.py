@@ -84,7 +84,7 @@ def expand_hosts(term: str) -> list[str]:
     if not re.fullmatch(r"[A-Za-z0-9_.,/\[\] -]+", term):
         raise InputError(f"'{term[:80]}' is not a host name or range", hint=_RANGE_HINT)
     # NodeSet builds the whole set before it can be asked its size.
-    check_host_count(math.prod(map(_range_size, re.findall(r"\[([^\]]*)\]", term))))
+    check_host_count(math.prod(map(_range_size, re.findall(r"\[([^\][]*)\]", term))))
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
     from ClusterShell.RangeSet import RangeSetException
 

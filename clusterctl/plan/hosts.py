@@ -10,7 +10,7 @@ from clusterctl import topology
 from clusterctl.fleet.fleet import Fleet
 from clusterctl.fleet.names import drained_hosts, host_names, match
 from clusterctl.model.errors import UnreachableError
-from clusterctl.model.hosts import Host, HostNames, fold, short_name
+from clusterctl.model.hosts import Host, HostNames, short_name
 from clusterctl.model.paths import short_hostname
 from clusterctl.playbook.hosts import HostSelector
 from clusterctl.topology import Machine
@@ -79,9 +79,7 @@ class LiveInventory(Inventory):
             names = match(selector, members)
         except UnreachableError:  # the job can start without spares, and the plan warns of it
             return ()
-        return tuple(
-            name for name in names if name in members and not getattr(members[name], "drained", None)
-        )
+        return tuple(name for name in names if name in members and not members[name].drained)
 
     def only_left_out(self, selector: HostSelector) -> Sequence[str]:
         names = _within(match(selector, self.fleet.members), self._allowed)
@@ -89,15 +87,9 @@ class LiveInventory(Inventory):
 
     def attach(self, names: Sequence[str], *, skip_unreachable: bool = True) -> dict[str, str]:
         """Contact hosts, lost ones too. Returns those that do not answer, each with the reason."""
-        try:
-            attached = self.fleet.attach(names, skip_unreachable=skip_unreachable)
-        except UnreachableError as error:
-            if not skip_unreachable:
-                raise
-            silent = dict.fromkeys(names, error.message.removeprefix(f"{fold(names)}: "))
-        else:
-            self.hosts |= {host.name: host for host in attached.hosts}
-            silent = dict(attached.left_out)
+        attached = self.fleet.attach(names, skip_unreachable=skip_unreachable)
+        self.hosts |= {host.name: host for host in attached.hosts}
+        silent = dict(attached.left_out)
         self.unreachable = {name: why for name, why in self.unreachable.items() if name not in names} | silent
         return silent
 

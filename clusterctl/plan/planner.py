@@ -16,9 +16,8 @@ from clusterctl.fleet.names import left_out_lines
 from clusterctl.model.errors import InputError, UnreachableError
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.text import resolve
-from clusterctl.plan.controls import control_keys, expectations, own, retry_spec
 from clusterctl.plan.hosts import Inventory
-from clusterctl.plan.reader import Frame, HostDependentError
+from clusterctl.plan.reader import Frame, HostDependentError, control_keys, expectations, own, retry_spec
 from clusterctl.plan.scope import CellScope, Planning
 from clusterctl.plan.verb import Block, Cell
 from clusterctl.plan.verbs import VERBS

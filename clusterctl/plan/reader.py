@@ -1,26 +1,29 @@
-"""What a step inherits, and its values for a host or a rank, each rendered only as often as needed."""
+"""A step's own and inherited values, for a host or a rank, each rendered only as often as needed."""
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from clusterctl.model.errors import InputError
 from clusterctl.model.hosts import Host
 from clusterctl.model.text import resolve
 from clusterctl.model.units import format_cpulist
 from clusterctl.plan.hosts import Inventory
-from clusterctl.plan.verb import Block, BoundRank, ByHost
+from clusterctl.plan.verb import Block, BoundRank, ByHost, FigureBound
 from clusterctl.playbook.fields import Text
-from clusterctl.playbook.modifiers import Modifiers
+from clusterctl.playbook.modifiers import Expectations, Modifiers, OfMedian, Retries, RetrySpec, Timeout
 from clusterctl.playbook.nodes import Node
 from clusterctl.playbook.reading import emptied, nested_keys, read
 from clusterctl.playbook.templates import Namespaces
 from clusterctl.topology import Machine
 
 _MODIFIERS = tuple(Modifiers.model_fields)
+_SWITCHES = ("keep_going", "drop_failed", "always", "exclusive")
+_SIDES: tuple[Literal["min", "max"], ...] = ("min", "max")
+_EXPECT, _DURATION = Expectations | None, Timeout | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,3 +213,36 @@ def _rank_space(bound: BoundRank) -> dict[str, Any]:
     return dict(zip(_RANK_FIELDS, _rank_values(bound), strict=True)) | {
         "cpus": format_cpulist(bound.binding.cpus)
     }
+
+
+def own(step: Node, key: str, kind: Any, frame: Frame, default: Any) -> Any:
+    """A key that no other step inherits."""
+    node = step.get(key)
+    return default if node is None else read(node, kind, frame.namespaces)
+
+
+def retry_spec(step: Node, frame: Frame) -> RetrySpec:
+    given: int | RetrySpec = own(step, "retries", Retries, frame, 0)
+    return RetrySpec.model_construct(count=given, delay=0, spares=None) if isinstance(given, int) else given
+
+
+def control_keys(step: Node, frame: Frame) -> dict[str, Any]:
+    """The fields of `Control`, but for `spares`, which are hosts."""
+    retry = retry_spec(step, frame)
+    keys = {key: own(step, key, bool, frame, False) for key in _SWITCHES}
+    if frame.nested and (keys["drop_failed"] or retry.spares):
+        key = "spares" if retry.spares else "drop_failed"
+        raise step.error(f"`{key}` cannot be used inside a build or a gate", "its hosts are fixed")
+    repeat_for_s = own(step, "repeat_for", _DURATION, frame, None)
+    return keys | {"retries": retry.count, "retry_delay_s": retry.delay, "repeat_for_s": repeat_for_s}
+
+
+def expectations(step: Node, frame: Frame) -> tuple[FigureBound, ...]:
+    return tuple(
+        FigureBound(figure, side, limit.percent, True)
+        if isinstance(limit, OfMedian)
+        else FigureBound(figure, side, limit)
+        for figure, limits in (own(step, "expect", _EXPECT, frame, None) or {}).items()
+        for side in _SIDES
+        if (limit := getattr(limits, side)) is not None
+    )

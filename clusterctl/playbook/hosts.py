@@ -83,6 +83,8 @@ def parse_hosts(selector: str | Sequence[str], folder: Path = Path()) -> HostSel
 def _terms(text: str, folder: Path) -> Sequence[str | Path]:
     """Each exclusion is a term of its own, which starts with !."""
     text = text.strip()
+    if "\0" in text:
+        raise InputError("the list of hosts holds a NUL character")
     first, mark, rest = (text, "", "") if _is_file(folder, text.removeprefix("@")) else text.partition("!")
     # A file that is named like gpu01 is far more likely to be that host's log than a hostfile.
     is_file = not first[-1:].isdigit() and first != "all" and _is_file(folder, first)

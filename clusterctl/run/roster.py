@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from clusterctl.model.errors import ClusterctlError
@@ -67,7 +68,8 @@ class Roster:
 
     def silent(self, hosts: Sequence[str]) -> dict[str, str]:
         """Contact the hosts again, lost ones too, and return those that do not answer, with the reason."""
-        self._inventory.fleet.refresh()
+        with suppress(ClusterctlError):  # without the head, the hosts are as we last knew them
+            self._inventory.fleet.refresh()
         return self._inventory.attach(hosts)
 
     def replace_hosts(

@@ -200,6 +200,7 @@ class CellRunner:
             done = Done("failed", str(error), error_kind="busy" if busy else None)
         if done.status == "failed" and (why := slurm.ending()):  # no host is to blame
             self._execution.cancel.set()
+            self._execution.abort.set()  # the nodes are gone, so `always` steps could only wait
             hosts = tuple(HostOutcome(host, "stopped", why) for host in cell.hosts)
             done = replace(
                 done, error=done.error if done.deployments else why, error_kind="interrupted", outcomes=hosts

@@ -4,5 +4,5 @@ steps:
     each_host: true
     repeat_for: 30m
 # expect: busbw: at least 90% of the median host
-# repeat for: 30 min 0 s
+# repeat for: 30 min
 # == s [host=n4] bench on n4

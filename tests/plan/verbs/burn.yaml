@@ -1,4 +1,4 @@
 steps:
   - name: s
     burn: {duration: 10m}
-# duration: 10 min 0 s
+# duration: 10 min

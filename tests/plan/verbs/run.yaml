@@ -8,7 +8,7 @@ steps:
     retries: {count: 3, delay: 1m, spares: n4}
 # == s run on n[1-3]
 # spares: n4
-# stop: SIGUSR1, then SIGKILL after 5 min 0 s
-# lease: 2 min 0 s
-# stall: 10 min 0 s
+# stop: SIGUSR1, then SIGKILL after 5 min
+# lease: 2 min
+# stall: 10 min
 # command: echo n2 (n2)
