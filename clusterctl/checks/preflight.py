@@ -9,6 +9,7 @@ from clusterctl.model.errors import WorkError
 from clusterctl.model.hosts import fold
 
 _MOST_NOTES = 4
+_UNKNOWN_USERS = "unknown users"  # how `gpu_users` begins the line for a host that could not be asked
 
 
 class GpusBusy(WorkError):
@@ -19,10 +20,10 @@ def before_benchmark(fleet: Fleet, hosts: Sequence[str], force: bool) -> list[st
     """Notes for the result. Busy GPUs stop the benchmark, unless it is forced."""
     notes = []
     if users := fleet.gpu_users(hosts):
-        first = next(iter(users))
-        notes.append(
-            f"other processes use the GPUs of {fold(users)} ({first}: {', '.join(users[first][:4])})"
-        )
+        busy = [host for host, lines in users.items() if not lines[0].startswith(_UNKNOWN_USERS)]
+        what = "other processes use" if busy else "cannot tell whether other processes use"
+        first = next(iter(busy or users))
+        notes.append(f"{what} the GPUs of {fold(busy or users)} ({first}: {', '.join(users[first][:4])})")
         if not force:
             raise GpusBusy(
                 notes[0], hint="they would spoil the figures and be slowed; --force measures anyway"
