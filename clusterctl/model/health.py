@@ -51,8 +51,9 @@ class Component:
     firmware: str = ""
 
     def text(self, count: int = 1) -> str:
-        """Such as "8 x NVIDIA H100, 80 GiB"."""
-        name = ", ".join(filter(None, (self.model or self.kind, self.size)))
+        """Such as "8 x NVIDIA H100 (80 GiB)"."""
+        name = f"{self.model} ({self.size})" if self.model and self.size else self.model
+        name = name or f"{self.size} {self.kind}".strip()
         return f"{count} x {name}" if count > 1 else name
 
 

@@ -1,0 +1,33 @@
+"""The shipped acceptance playbook on four test-bed hosts: ten runs as they are, and one with a host throttled."""
+
+import sys
+import time
+
+from tests.bed import Bed
+from tests.benchmarks.measure import spread
+from tests.support import ROOT
+
+
+def accept(bed):
+    started = time.perf_counter()
+    done = bed.clusterctl("apply", ROOT / "playbooks/acceptance.yaml", expect=None)
+    return done, time.perf_counter() - started
+
+
+def main(rounds=10):
+    with Bed(4) as bed:
+        bed.up()
+        runs = [accept(bed) for _ in range(rounds)]
+        for done in (done for done, _ in runs if done.returncode):
+            print(done.stdout[-2000:])
+        passed = sum(done.returncode == 0 for done, _ in runs)
+        print(f"like hosts: {passed} of {rounds} runs passed, in {spread([took for _, took in runs])}")
+        bed.throttle("n3")
+        done, took = accept(bed)
+        print(
+            f"n3 at 100 Mbit/s: exit {done.returncode} in {took:.0f} s; last line: {done.stdout.splitlines()[-1]}"
+        )
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

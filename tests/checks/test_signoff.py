@@ -1,0 +1,89 @@
+"""Steps' records to each host's verdict, the sheet in the report, and the shipped acceptance playbook."""
+
+import pytest
+
+from clusterctl.checks.signoff import sign_off, summary
+from clusterctl.export.report import to_html
+from clusterctl.model.health import Component, DeviceCheck, HostHealth, HostInventory
+from clusterctl.model.records import Diagnosis, HostOutcome, PairRecord, RunRecord, StepRecord
+from tests.support import ROOT
+
+HOSTS = ("a", "b")
+PLAYBOOK = ROOT / "playbooks/acceptance.yaml"
+
+
+def step(status="ok", *outcomes, verb="run", **fields):
+    each = tuple(
+        HostOutcome(host, word, "why" * (word == "failed"))
+        for host, word in zip(HOSTS, outcomes, strict=False)
+    )
+    return StepRecord("s", verb, status, hosts=HOSTS, outcomes=each, **fields)
+
+
+GOOD = step("ok", "ok", "ok")
+UNREAD = tuple(
+    HostHealth(host, "warning", (), ("kernel-log",), {"kernel-log": "denied"}, (DeviceCheck("ecc", "0"),))
+    for host in HOSTS
+)
+ONE_PAIR = Diagnosis(1, pairs=(PairRecord(HOSTS, 1, 0.01),), healthy=HOSTS)
+
+
+@pytest.mark.parametrize(
+    ("steps", "verdicts", "last_line"),
+    [
+        ([GOOD], "pass pass", "2 of 2 hosts passed: a,b"),
+        ([GOOD, step("failed", "ok", "failed")], "pass fail", "FAILED: b"),
+        ([GOOD, step("failed", "stopped", "failed")], "incomplete fail", "FAILED: b"),
+        ([GOOD, step("failed", error="too slow")], "fail fail", "FAILED: a,b"),
+        (
+            [GOOD, step("failed", error="in use", error_kind="busy")],
+            "incomplete incomplete",
+            "Not fully tested: a,b",
+        ),
+        ([GOOD, step("skipped", error="interrupted")], "incomplete incomplete", "Not fully tested: a,b"),
+        ([GOOD, step("skipped", error="no torch")], "pass pass", "Could not run on a,b: s: no torch"),
+        ([step("ok", "ok", "ok", verb="inventory")], "incomplete incomplete", "Not fully tested: a,b"),
+        ([step("ok", "ok", "ok", health=UNREAD)], "pass pass", "Not judged on a,b: s: kernel-log: denied"),
+        (
+            [GOOD, step("ok", diagnosis=ONE_PAIR)],
+            "pass pass",
+            "Not judged on a,b: s: speed, as there is no other pair to compare with",
+        ),
+    ],
+)
+def test_verdicts(steps, verdicts, last_line):
+    sheet = sign_off(HOSTS, steps)
+    assert " ".join(each.verdict for each in sheet) == verdicts
+    assert [*summary(sheet)][-1] == last_line
+
+
+def test_the_sheet_shows_hardware_and_evidence_as_text():
+    gpus = tuple(Component("accelerator", f"gpu{n}", "H100 <b>", "80 GiB", f"SN{n}") for n in range(2))
+    steps = [step(verb="inventory", inventory=(HostInventory("b", gpus),)), step("failed", "ok", "failed")]
+    steps.append(step("failed", verb="signoff", signoff=sign_off(HOSTS, steps)))
+    page = to_html(RunRecord("id", "acceptance", "apply", "failed", 0, steps=tuple(steps)))
+    sheet = page[page.index('<section id="signoff">') :]
+    order = [
+        "1 of 2 hosts passed",
+        ">b<",
+        ">fail<",
+        "2 x H100 &lt;b&gt; (80 GiB)",
+        "SN1",
+        ">why<",
+        ">a<",
+        ">pass<",
+    ]
+    assert [sheet.index(each) for each in order] == sorted(sheet.index(each) for each in order)
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_acceptance_passes_like_hosts_and_names_a_throttled_one_last(cluster):
+    flags = ("apply", PLAYBOOK, "--hosts", "n[1-4]", "--set", "max_size=4M", "--set", "burn=1s")
+    said = cluster.clusterctl(*flags).stdout
+    assert "4 of 4 hosts passed" in said
+    assert "Not judged on n[1-4]: together: speed: it has no threshold" in said
+    cluster.throttle("n3")
+    said = cluster.clusterctl(*flags, expect=1).stdout
+    assert "3 of 4 hosts passed: n[1-2,4]" in said
+    assert said.splitlines()[-1] == "FAILED: n3"
