@@ -1,4 +1,4 @@
-"""The shipped acceptance playbook on four test-bed hosts: ten runs as they are, and one with a host throttled."""
+"""The acceptance playbook on four test-bed hosts: ten runs as they are, and one with a host throttled."""
 
 import sys
 import time
@@ -24,9 +24,8 @@ def main(rounds=10):
         print(f"like hosts: {passed} of {rounds} runs passed, in {spread([took for _, took in runs])}")
         bed.throttle("n3")
         done, took = accept(bed)
-        print(
-            f"n3 at 100 Mbit/s: exit {done.returncode} in {took:.0f} s; last line: {done.stdout.splitlines()[-1]}"
-        )
+        last = done.stdout.splitlines()[-1]
+        print(f"n3 at 100 Mbit/s: exit {done.returncode} in {took:.0f} s; last line: {last}")
 
 
 if __name__ == "__main__":
