@@ -42,7 +42,9 @@ steps:
   - name: pairs
     keep_going: true
     drop_failed: true
-    diagnose: {sizes: "{{ vars.max_size or none }}"}
+    diagnose:
+      # Few sizes, as a slow link makes each of them long: 4M in host memory, and up to 1G on accelerators.
+      sizes: "{{ vars.max_size or {'from': '4M', 'factor': 16} }}"
 
   - name: together
     keep_going: true
