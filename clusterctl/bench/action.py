@@ -11,6 +11,7 @@ from clusterctl.bench.expect import Bound, References, Share, between_hosts, eva
 from clusterctl.bench.formulas import Sweep
 from clusterctl.bench.logs.verdict import Planned
 from clusterctl.bench.logs.watch import Watch
+from clusterctl.bench.tools import osu
 from clusterctl.model.launch import Launch, Output, Rank
 from clusterctl.model.records import StepStatus
 from clusterctl.model.result import Result
@@ -108,7 +109,10 @@ class BenchAction:
                 runner.progress(f"{title}: size {done} of {count}, {format_size(row.size_bytes)}{speed}")
 
         runner.progress(f"{title}: starting {len(self.ranks)} ranks of {self.tool}")
-        failure = explain(self.launch, runner.launch(self.launch, on_output, echo=False))
+        outcome = runner.launch(self.launch, on_output, echo=False)
+        failure = explain(self.launch, outcome)
+        if failure and (plain := osu.without_memory_limit(self.launch, outcome.exits[0].stderr_tail)):
+            return replace(self, launch=plain)._measure(runner, number)
         return watch.finish(failure and failure.partition("\n")[0]), failure
 
     def _misplaced(self, result: Result) -> Iterator[str]:

@@ -8,6 +8,7 @@ from clusterctl.bench.formulas import canonical
 from clusterctl.bench.spec import BenchSpec, Program
 from clusterctl.bench.tools import TOOLS, Installed, ToolQuery, look
 from clusterctl.bench.tools.base import DEVICES, Tool, option
+from clusterctl.model.errors import suggest
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import Rank
 from clusterctl.plan.verb import Scope
@@ -107,6 +108,8 @@ class Chooser:
     def _tool_at(self, path: str) -> str:
         if posixpath.basename(path).startswith("osu_") or "osu-micro-benchmarks" in path:
             return "osu"
+        if posixpath.basename(path).startswith("ib_") or "perftest" in path:
+            return "perftest"
         if self.device in _AUTO_ORDER:
             return _AUTO_ORDER[self.device][0]
         raise (self.node.get("path") or self.node).error(
@@ -160,7 +163,7 @@ class Chooser:
             [collective] = tool.programs
         if collective not in tool.programs:
             where = self.node.get("collective") or self.node
-            raise where.error(f"{name} has no {collective}", "the built-in tools have every collective")
+            raise where.error(f"{name} has no {collective}", suggest("", tool.programs))
         device = tool.device or self._device_of(tool)
         if device is None:
             raise self.node.error(self._differing(), "choose like hosts with `hosts`")
@@ -181,6 +184,8 @@ class Chooser:
         if tool.name == "osu":
             asked = option(self.program.args, "-d", "--accelerator")
             return asked if asked in ("cuda", "rocm") else "cpu"
+        if tool.name == "perftest" and (self.device == "npu" or "--host-memory" in self.program.args):
+            return "cpu"
         if tool.name == "nccl" and self.device == "npu":
             raise (self.node.get("tool") or self.node).error("the hosts have Ascend NPUs", "use tool: hccl")
         if tool.name == "nccl" and self.device == "cpu":  # a container may have GPUs and no PCI devices

@@ -13,6 +13,7 @@ from clusterctl.bench.formulas import SHARE_ALIGN_BYTES, SPLIT, Sweep
 from clusterctl.bench.logs.verdict import Planned
 from clusterctl.bench.spec import BenchSpec, Program, Sizes
 from clusterctl.bench.tools.base import Request, option
+from clusterctl.fabric.order import uplink_limit
 from clusterctl.model.errors import suggest
 from clusterctl.model.launch import Launch
 from clusterctl.model.units import format_size
@@ -37,14 +38,16 @@ def lower(node: Node, scope: Scope) -> BenchAction:
 
     ranks = sum(tool.ranks_per_process(each.args) for each in programs.values())
     asked = _sweep(node, spec.sizes or Sizes.model_validate({}), choice, ranks)
-    request = Request(
-        collective, asked, ranks, 0, choice.device, spec.dtype, spec.iters, spec.warmup, spec.check
-    )
+    if tool.default_bytes and not spec.sizes:
+        asked = Sweep(*[tool.default_bytes(programs[0].path or "")] * 2)
+    keys = spec.model_dump(include={"dtype", "iters", "warmup", "check"})
+    request = Request(collective, asked, ranks, 0, choice.device, **keys)
+    request = replace(request, timeout_s=scope.timeout_s, hosts=len(scope.hosts))
     try:
         sweep = tool.sweep(request)
     except ValueError as error:
         raise node.error(*str(error).split("; ", 1)) from None
-    launch = _launch(scope, choice, replace(request, timeout_s=scope.timeout_s), programs)
+    launch = _launch(scope, choice, request, programs)
     if tool.name == "hccl_test" and len(set(Counter(rank.host for rank in launch.ranks).values())) > 1:
         raise node.error("hccl_test needs the same number of ranks on every host", "set ranks: {per_host: N}")
     if ranks != len(launch.ranks) and any(rank.binding.gpu for rank in launch.ranks):
@@ -166,7 +169,12 @@ def _ceiling(scope: Scope, launch: Launch, request: Request) -> tuple[Ceiling, b
     kinds = {(machines[name].bind_key, tuple(used)): machines[name] for name, used in gpus.items()}
     ceilings = [ceiling(machine, used, len(gpus)) for (_, used), machine in kinds.items()]
     lowest = min(ceilings, key=lambda each: each.busbw or 0)
-    return lowest, all(_links_are_known(machine, len(gpus)) for machine in kinds.values())
+    is_certain = all(_links_are_known(machine, len(gpus)) for machine in kinds.values())
+    if lowest.busbw and len(gpus) > 1 and scope.fabric:
+        uplinks = uplink_limit(scope.fabric, launch.hosts)
+        if uplinks and uplinks.busbw < lowest.busbw:  # a description of the fabric may be out of date
+            return Ceiling(uplinks.busbw, uplinks.limit), False
+    return lowest, is_certain
 
 
 def _links_are_known(machine: Machine, hosts: int) -> bool:

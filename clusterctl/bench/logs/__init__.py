@@ -7,6 +7,7 @@ from pathlib import Path
 from clusterctl.bench.formulas import COLLECTIVES, canonical
 from clusterctl.bench.logs import causes
 from clusterctl.bench.logs.formats import HcclReader, JsonReader, OsuReader
+from clusterctl.bench.logs.perftest import PerftestReader
 from clusterctl.bench.logs.reading import Log, Reading, read_lines, untag
 from clusterctl.bench.logs.table import TableReader
 from clusterctl.bench.logs.verdict import Planned, judge
@@ -16,7 +17,7 @@ from clusterctl.model.text import strip_colour
 
 _COMMAND = re.compile(r"(?<!\w)([a-z_]{6,20}_(?:perf|test))(?:_mpi)?\s+-")
 _MESSAGE = re.compile(r" [NR]CCL (?:INFO|WARN|TRACE) ")
-_PERFTEST = re.compile(r"(?:RDMA_\w+|Send|Atomic \w+) (?:Bidirectional )?(?:BW|Latency) Test")
+_OTHER_FORMATS = (HcclReader, OsuReader, JsonReader, PerftestReader)
 
 
 class LogReader:
@@ -24,9 +25,8 @@ class LogReader:
 
     def __init__(self) -> None:
         self.log = Log()
-        self.perftest = False
         self._table = TableReader(self.log)
-        self._formats = (self._table, HcclReader(self.log), OsuReader(self.log), JsonReader(self.log))
+        self._formats = (self._table, *(each(self.log) for each in _OTHER_FORMATS))
 
     def feed(self, text: str, host: str | None = None, rank: int | None = None) -> None:
         """`host` and `rank` say who printed the line, where that is known."""
@@ -41,8 +41,6 @@ class LogReader:
             return
         elif ("_perf" in line or "_test" in line) and (command := _COMMAND.search(line)):
             self.log.commanded = canonical(command[1]) or self.log.commanded
-        elif " Test" in line and _PERFTEST.search(line):
-            self.perftest = True
         for sign in causes.match(line):
             self._record(sign, line, text, host, rank)
 
@@ -92,11 +90,7 @@ def parse_log(path: Path | str, *, collective: str | None = None, ranks: int | N
 
 
 def _nothing_found(reader: LogReader, where: str) -> InputError:
-    hint = "give the output of nccl-tests, rccl-tests, hccl_test or an OSU collective, with its header"
-    if reader.perftest:
-        return InputError(
-            "this is perftest output, which measures a link and not a collective", where=where, hint=hint
-        )
+    hint = "give the output of nccl-tests, rccl-tests, hccl_test, OSU or perftest, with its header"
     signs = causes.applicable(reader.log.early_signs)
     hint = next(iter(causes.sentences(signs, "cause")), hint)
     message = "no benchmark run was found in the log" if reader.log.line_number else "the log is empty"

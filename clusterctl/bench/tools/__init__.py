@@ -18,6 +18,7 @@ TOOLS = PluginTable[Tool](
         "rccl-tests": "clusterctl.bench.tools.nccl_tests:RCCL_TESTS",
         "hccl_test": "clusterctl.bench.tools.hccl_test:TOOL",
         "osu": "clusterctl.bench.tools.osu:TOOL",
+        "perftest": "clusterctl.bench.tools.perftest:TOOL",
         "nccl": "clusterctl.bench.tools.builtin:NCCL",
         "hccl": "clusterctl.bench.tools.builtin:HCCL",
         "torch": "clusterctl.bench.tools.builtin:TORCH",

@@ -26,6 +26,7 @@ class Request:
     library: str | None = None
     hidden_gpus: bool = False  # each rank is shown its own device alone
     timeout_s: float | None = None
+    hosts: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Tool:
     probe: Callable[[str, str, str | None], Probe] | None = None  # from the worker's path, device and library
     folders: tuple[str, ...] = ()  # where it is usually installed, besides PATH
     sweep: Callable[[Request], Sweep] = lambda request: request.sweep  # the sizes that it will report
+    default_bytes: Callable[[str], int] | None = None  # from `path`: one size to measure, not a sweep
     ranks_per_process: Callable[[Sequence[str]], int] = lambda args: 1
     environment: Callable[[Rank, Launch], Mapping[str, str]] = lambda rank, launch: {}  # the playbook's wins
 
