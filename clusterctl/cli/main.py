@@ -36,6 +36,7 @@ COMMANDS = {
     "ps": ("runs_live", "List what runs on the cluster now."),
     "runs": ("runs", "List, follow, cancel, compare and export runs."),
     "parse": ("parse", "Read and judge a benchmark log."),
+    "explain": ("explain", "Say why a job hangs or failed."),
     "diagnose": ("diagnose", "Name the slow host, GPU, NIC, link or switch."),
     "tune": ("tune", "Find the best settings for each message size."),
     "rollout": ("rollout", "Show what is rolled out where, or go back."),
