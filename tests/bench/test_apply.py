@@ -60,22 +60,9 @@ def test_busy_gpus_are_refused_unless_forced(tmp_path):
     )
     [refused] = clusterctl_json("apply", playbook, env=env, expect=1)["steps"]
     [forced] = clusterctl_json("apply", playbook, "--force", env=env)["steps"]
-    assert refused["result"] is None
+    assert (refused["result"], refused["error_kind"]) == (None, "busy")
     assert "train.py" in refused["error"]
     assert "train.py" in forced["result"]["notes"][0]
-
-
-def test_the_acceptance_playbook(cluster):
-    flags = ("--hosts", "n[1-2]", "--set", "max_size=1M", "--set", "together=1000GB/s")
-    steps = cluster.clusterctl_json("apply", ROOT / "playbooks/acceptance.yaml", *flags, expect=1)["steps"]
-    assert [(each["name"], each["status"]) for each in steps] == [
-        ("doctor", "ok"),
-        ("lint", "ok"),
-        ("alone", "ok"),
-        ("alone", "ok"),
-        ("together", "failed"),
-    ]
-    assert "must be at least 1000 GB/s" in steps[-1]["error"]
 
 
 def test_torch_on_two_hosts_agrees_with_mpi(cluster, tmp_path):

@@ -197,6 +197,7 @@ def gpu_hosts(tmp_path, monkeypatch):
             each=lambda look, asked: SimpleNamespace(all=lambda: {host: look(*asked[host]) for host in asked})
         )
         result = baseline and Result(*baseline, "all_reduce", 16, "valid")
+        monkeypatch.setattr(CellScope, "fabric", None)
         monkeypatch.setattr(CellScope, "baseline", lambda *_: SimpleNamespace(result=result))
         text = playbook(bench, f"env: {{PATH: '{tmp_path}/{{{{ host.name }}}}'}}")
         return Planner(load(write(tmp_path, text), ()), inventory, "run").plan().cells[0]

@@ -82,7 +82,7 @@ def test_the_plan_has_a_rank_for_each_gpu_and_a_deadline(tmp_path):
         "--size=8192",
         "--dtype=float16",
     )
-    with pytest.raises(InputError, match="timeout ends it before its duration of 10m"):
+    with pytest.raises(InputError, match="timeout ends it before its duration of 10 min"):
         plan(tmp_path, text.replace("burn", "timeout: 5m, burn"))
 
 
