@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clusterctl.explain import words
@@ -150,6 +150,10 @@ def _from_text(text: str) -> Report:
             peer = Peer(member[3], pid, gpu[1] if gpu else f"of rank {member[1]}", int(member[1]))
             listing.append(peer)
             each.numbers[peer] = int(member[1])
+    for each in report.communicators.values():  # before NCCL 2.26, ranks and processes are listed apart
+        if len(report.silent) == len(each.silent) == 1 and each.silent[0].pid is None:
+            each.silent = [replace(report.silent[0], rank=each.silent[0].rank)]
+            each.numbers[each.silent[0]] = each.silent[0].rank or 0
     if not (sizes or report.communicators or report.silent):
         raise ValueError("the report is cut before its communicators")
     return report
@@ -181,7 +185,6 @@ def judge(report: Report, rank_of: Callable[[Peer], int | None]) -> Explanation 
 def _broken(report: Report) -> Iterator[tuple[Peer, str]]:
     silent = [peer for each in report.communicators.values() for peer in each.silent]
     named = {peer.pid for peer in silent}
-    # Before NCCL 2.26, ranks and processes are listed apart.
     for peer in [*silent, *(each for each in report.silent if named.isdisjoint((each.pid, None)))]:
         yield peer, "does not answer NCCL's RAS, so it is stopped, dead or cut off"
     for each in () if report.incomplete else report.communicators.values():

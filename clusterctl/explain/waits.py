@@ -3,6 +3,7 @@
 A rank's oldest pending call says whom it waits for. The guilty ranks are waited for, and wait for nobody.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from functools import cache
 from clusterctl.explain import words
 from clusterctl.explain.recorder import Call, Dump
 from clusterctl.model.explanation import Culprit, Explanation
+
+_NEEDS_ALL = re.compile("all|reduce_scatter")  # no rank can finish these before every rank has sent its part
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,17 +85,33 @@ class _Job:
                 rank: f"{what} (call {call.number} of {self._group(call)})" for rank, what in odd.items()
             }
             self.causes += [] if odd else [words.disagreement(calls)]
-        elif found.late or (found.unknown and len(found.inside) > len(found.past)):
+        elif found.late:
             return
+        elif found.unknown and len(found.inside) > len(found.past):
+            for rank in found.inside:
+                self._judge_later_calls(rank)
         elif len(found.inside) <= len(found.past):
-            what = f"is still in {self._title(call)}, which {words.ranks(found.past)} finished"
-            self.blamed |= dict.fromkeys(found.inside, f"{what}, so its GPU has probably stopped")
+            self.blamed |= dict.fromkeys(found.inside, self._overtaken(call, found.past))
         elif 0 < len(unstarted) <= len(found.inside) / 2:
             what = f"has launched {self._title(call)}, but its GPU has not started it as its peers' have"
             self.blamed |= dict.fromkeys(unstarted, what)
         else:
             who = "All ranks wait" if len(found.inside) == len(self.dumps) else words.wait(found.inside)
             self.causes += [words.sentence(f"{who} in {self._title(call)}"), words.NETWORK]
+
+    def _judge_later_calls(self, rank: int) -> None:
+        """Without its partners' dumps, a stopped GPU still shows in another group."""
+        for call in self.dumps[rank].pending:
+            if (
+                not call.point_to_point
+                and _NEEDS_ALL.match(call.name)
+                and (past := self.attendance(call.group, call.number).past)
+            ):
+                self.blamed.setdefault(rank, self._overtaken(call, past))
+
+    def _overtaken(self, call: Call, past: list[int]) -> str:
+        what = f"is still in {self._title(call)}, which {words.ranks(past)} finished"
+        return f"{what}, so its GPU has probably stopped"
 
     def _judge_absent(self, absent: Mapping[int, tuple[Call, list[int]]]) -> None:
         """Dumps get lost, so a rank without one is named only when nothing else explains the hang."""

@@ -120,7 +120,7 @@ class Simulation:
         return chosen
 
     def run(self):
-        """Returns the ranks that reached their fault. One that waits for another guilty rank first does not."""
+        """Returns the ranks that reached their fault, which one that waits for another does not."""
         todo = list(range(len(self.ranks)))
         while todo:
             todo += self._advance(todo.pop())

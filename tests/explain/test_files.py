@@ -289,8 +289,8 @@ def test_counts_that_move_between_two_reports_are_no_hang(explain):
 
 def timeout(rank, call="ALLREDUCE"):
     return (
-        f"[rank{rank}]:[E102 03:04:05.6 ProcessGroupNCCL.cpp:757] [Rank {rank}] Watchdog caught collective operation"
-        f" timeout: WorkNCCL(SeqNum=7, OpType={call}, NumelIn=8, NumelOut=8, Timeout(ms)=9) ran for 10 milliseconds"
+        f"[rank{rank}]:[E102 03:04:05.6 ProcessGroupNCCL.cpp:757] [Rank {rank}] Watchdog caught"
+        f" collective operation timeout: WorkNCCL(SeqNum=7, OpType={call}, NumelIn=8, NumelOut=8) ran for 9"
     )
 
 
@@ -302,8 +302,8 @@ def raised(rank, error):
 PEER_GONE = "RuntimeError: [gloo/transport/tcp/pair.cc:5] Connection closed by peer [10.0.0.2]:7"
 SIZE = "a:7:7 [0] NCCL INFO comm 0x1 rank 0 nranks 4 cudaDev 0 - Init COMPLETE"
 IDLE = (
-    "[rank2]:[E102] [PG ID 0 PG GUID 0(default_pg) Rank 2] Received a dump signal due to a collective timeout from"
-    "  rank 0. Last enqueued NCCL work: 6, last completed NCCL work: 6."
+    "[rank2]:[E102] [PG ID 0 PG GUID 0(default_pg) Rank 2] Received a dump signal due to a"
+    " collective timeout from  rank 0. Last enqueued NCCL work: 6, last completed NCCL work: 6."
 )
 ROOT_CAUSE = [
     "Root Cause (first observed failure):",

@@ -1,0 +1,255 @@
+"""`explain RUN`, `stall` and `timeout` on real jobs: torch on gloo, MPI, and a stand-in for NCCL's RAS."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.explain.reports import as_json, as_text, seat
+from tests.support import CLUSTERCTL, ROOT, torch_python, wait_until
+
+JOB = Path(__file__).with_name("job.py")
+
+
+class Training:
+    """tests/explain/job.py on n1 to n3, one rank each."""
+
+    def __init__(self, bed, folder, argv, keys="", launcher="env", pause=0.2):
+        self.bed, self.folder = bed, folder
+        (folder / "pause").write_text(str(pause))
+        playbook = folder / "train.yaml"
+        playbook.write_text(f"""
+version: 1
+name: train
+hosts: n[1-3]
+steps:
+  - name: train
+    ranks: {{per_host: 1, launcher: {launcher}}}
+    env: {{GLOO_SOCKET_IFNAME: eth0, PYTHONPATH: {ROOT}}}
+    run: {json.dumps(list(map(str, argv)))}
+    {keys}
+""")
+        self.process = bed.popen("n1", [*CLUSTERCTL, "apply", playbook, "--json"], stdout=subprocess.PIPE)
+
+    def steps(self):
+        return len(list(self.folder.glob("step-*")))
+
+    def runs_on(self, steps=3):
+        wanted = self.steps() + steps
+        wait_until(lambda: self.process.poll() is not None or self.steps() >= wanted, 200, "more steps")
+        assert self.process.poll() is None, self.process.stdout.read()
+
+    def strike(self, fault):
+        (self.folder / "struck").unlink(missing_ok=True)
+        (self.folder / fault).touch()
+        wait_until((self.folder / "struck").exists, 200, "the fault")
+
+    def explain(self):
+        return self.bed.clusterctl_json("explain", host="n4", expect=None)
+
+    def hang(self):
+        """A job that has only just stopped still counts as running."""
+        return wait_until(lambda: (found := self.explain())["state"] != "running" and found, 60, "a verdict")
+
+    def signal(self, host, number):
+        [pid] = [
+            each.pid
+            for each in self.bed.processes(host)
+            if str(JOB) in each.command and "apply" not in each.command
+        ]
+        os.kill(pid, number)
+
+    def result(self):
+        return json.loads(self.process.communicate(timeout=200)[0])["steps"][-1]
+
+
+def culprits(found):
+    return [(each["rank"], each["host"]) for each in found["culprits"]]
+
+
+def test_a_live_gloo_job_is_explained_and_not_harmed(cluster, tmp_path):
+    job = Training(cluster, tmp_path, [torch_python(), JOB, "gloo", tmp_path])
+    job.runs_on()
+    found = job.explain()
+    assert (found["state"], found["culprits"]) == ("running", [])
+    assert [(each["rank"], each["host"], bool(each["pid"])) for each in found["ranks"]] == [
+        (0, "n1", True), (1, "n2", True), (2, "n3", True)
+    ]  # fmt: skip
+    assert found["ranks"][0]["last_line"].startswith("step ")
+
+    job.strike("asleep-1")
+    found = job.hang()
+    assert (found["state"], culprits(found)) == ("hung", [(1, "n2")])
+    assert "ranks 0,2 wait in all_reduce" in found["causes"][0]
+    assert "in load_batch (job.py:" in found["culprits"][0]["evidence"]
+    assert [each["ranks"] for each in found["stacks"]] == [[1], [0, 2]]
+    assert any("ealth" in each and "n2" in each for each in found["causes"])
+    assert {each.partition(":")[0] for each in found["missing"]} == {"RAS", "flight recorder"}
+    (tmp_path / "asleep-1").unlink()
+    job.runs_on()
+
+    job.signal("n3", signal.SIGSTOP)
+    found = job.hang()
+    assert culprits(found) == [(2, "n3")]
+    assert "is stopped" in found["culprits"][0]["evidence"]
+    job.signal("n3", signal.SIGCONT)
+    job.runs_on()
+
+    job.strike("other-1")
+    found = job.hang()
+    assert culprits(found) == [(1, "n2")]
+    assert "called broadcast, where ranks 0,2 called all_reduce" in found["culprits"][0]["evidence"]
+
+    job.signal("n3", signal.SIGKILL)
+    assert culprits(job.result()["explanation"]) == [(2, "n3")]
+    found = job.explain()
+    assert (found["state"], culprits(found)) == ("failed", [(2, "n3")])
+    assert "SIGKILL" in found["causes"][0]
+
+
+def test_stall_spares_a_slow_silent_job_and_ends_a_stuck_one(cluster, tmp_path):
+    # The wrapper prints while torch loads, which can take longer than `stall`.
+    chatter = f"(until [ -e {tmp_path}/step-1 ]; do echo loading; sleep 1; done) &"
+    argv = ["sh", "-c", f"{chatter} {torch_python()} {JOB} gloo {tmp_path}"]
+    (tmp_path / "quiet").touch()
+    job = Training(cluster, tmp_path, argv, "stall: 5s", pause=2)
+    job.runs_on(7)
+    job.strike("asleep-2")
+    step = job.result()
+    assert (step["status"], step["error_kind"]) == ("failed", "stall")
+    assert (step["explanation"]["state"], culprits(step["explanation"])) == ("hung", [(2, "n3")])
+    assert "load_batch" in step["error"]
+    assert culprits(job.explain()) == [(2, "n3")]
+    assert not cluster.strays()
+
+
+def test_mpi_where_only_rank_0_prints_and_a_spare_replaces_the_guilty_host(cluster, tmp_path):
+    keys = "stall: 6s\n    retries: {count: 1, spares: n5}"
+    job = Training(cluster, tmp_path, [sys.executable, JOB, "mpi", tmp_path], keys, "mpi", pause=0.5)
+    job.runs_on(16)
+    job.strike("asleep-1")
+    found = job.hang()
+    assert culprits(found) == [(1, "n2")]
+    assert "wait in MPI_Allreduce" in found["causes"][0]
+    wait_until(lambda: any(str(JOB) in each.command for each in cluster.processes("n5")), 100, "the spare")
+    (tmp_path / "asleep-1").unlink()
+    (tmp_path / "done").touch()
+    step = job.result()
+    assert (step["status"], step["attempts"], sorted(step["hosts"])) == ("ok", 2, ["n1", "n3", "n5"])
+
+
+SERVER = """
+import os, sys, time
+from tests.explain.reports import serve
+serve(os.environ["NCCL_RAS_ADDR"], sys.argv[1], ignore=1)
+open(sys.argv[1] + os.environ["RANK"], "w").write(os.environ["NCCL_RAS_ADDR"])
+time.sleep(600)
+"""
+BEHIND = {0: {"AllReduce": 9}, 1: {"AllReduce": 8}, 2: {"AllReduce": 9}}
+
+
+@pytest.mark.parametrize(
+    ("name", "report"),
+    [
+        ("ras.json", as_json(BEHIND)),
+        ("ras.txt", as_text(3, "#0-0 (ab) INCOMPLETE", f"  Rank 1 -- {seat(1)}")),
+    ],
+)
+def test_stall_asks_ras_and_stores_its_reports(cluster, tmp_path, name, report):
+    (tmp_path / name).write_text(report)
+    job = Training(cluster, tmp_path, [sys.executable, "-c", SERVER, tmp_path / name], "stall: 4s")
+    assert culprits(job.result()["explanation"]) == [(1, "n2")]
+    assert not (tmp_path / f"{name}0").read_text().endswith(":28028")
+    saved = job.explain()["sources"][-1].removeprefix("saved in ")
+    assert [each["rank"] for each in cluster.clusterctl_json("explain", saved, expect=1)["culprits"]] == [1]
+
+
+def apply(cluster, tmp_path, step):
+    playbook = tmp_path / "step.yaml"
+    playbook.write_text(
+        json.dumps({"version": 1, "name": "step", "hosts": "n[1-2]", "steps": [{"name": "a", **step}]})
+    )
+    return cluster.clusterctl_json("apply", playbook, expect=None)["steps"][0]
+
+
+def test_a_timeout_explains_before_it_kills(cluster, tmp_path):
+    script = 'if [ "$RANK" = 1 ]; then kill -STOP $$; fi; exec sleep 600'
+    step = apply(cluster, tmp_path, {"ranks": {"per_host": 1}, "timeout": "3s", "run": ["sh", "-c", script]})
+    assert step["error_kind"] == "timeout"
+    assert step["error"].startswith("timed out after 3")
+    assert "Rank 1 on n2 is stopped" in step["error"]
+
+
+def test_the_first_failure_is_named_though_its_echo_ends_sooner(cluster, tmp_path):
+    script = f"""
+if [ "$RANK" = 1 ]; then
+    printf 'Traceback (most recent call last):\\nValueError: bad batch\\n' >&2; touch {tmp_path}/said; exec sleep 600
+fi
+until [ -e {tmp_path}/said ]; do sleep 0.1; done
+echo 'RuntimeError: Connection closed by peer [10.77.0.2]:9' >&2; exit 1
+"""
+    step = apply(cluster, tmp_path, {"ranks": {"per_host": 1}, "run": ["sh", "-c", script]})
+    assert culprits(step["explanation"]) == [(1, "n2")]
+    assert "bad batch" in step["error"]
+
+
+@pytest.mark.parametrize("ranks", [{}, {"ranks": {"per_host": 1}}])
+def test_a_failed_shell_step_names_its_cause(cluster, tmp_path, ranks):
+    line = "a:7:7 [0] misc/ibvwrap.cc:1 NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory"
+    assert "memlock" in apply(cluster, tmp_path, {"shell": f"echo '{line}'; exit 3", **ranks})["error"]
+
+
+def test_the_recorder_is_on_and_the_users_settings_win(cluster, tmp_path):
+    script = """[ "$TORCH_FR_BUFFER_SIZE $NCCL_RAS_ADDR $TORCH_NCCL_DUMP_ON_TIMEOUT" = "7 localhost:9 1" ]
+[ -d "${TORCH_FR_DUMP_TEMP_FILE%/*}" -a "$TORCH_FR_DUMP_TEMP_FILE" = "$TORCH_NCCL_DEBUG_INFO_TEMP_FILE" ]
+[ -z "${TORCH_NCCL_DEBUG_INFO_PIPE_FILE-}" ]"""
+    env = {
+        "TORCH_NCCL_TRACE_BUFFER_SIZE": "7",
+        "NCCL_RAS_ADDR": "localhost:9",
+        "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": None,
+    }
+    assert apply(cluster, tmp_path, {"run": ["sh", "-ec", script], "env": env})["status"] == "ok"
+    assert cluster.clusterctl_json("explain")["state"] == "ok"
+
+
+RECORDER = """
+import os, time
+from tests.explain.dumps import dump, entry
+rank = os.environ["RANK"]
+data = dump({0: range(2)}, [entry(0, 1)] * (rank == "0"))
+path, pipe = os.environ["TORCH_FR_DUMP_TEMP_FILE"] + rank, os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] + rank + ".pipe"
+"""
+
+
+def test_dumps_are_asked_for_through_the_pipe(cluster, tmp_path):
+    script = f"""{RECORDER}
+os.mkfifo(pipe)
+reader = os.open(pipe, os.O_RDWR)
+print(pipe, file=open("{tmp_path}/pipe", "w"), end="", flush=True)
+while os.read(reader, 64):
+    open(path, "wb").write(data)
+"""
+    keys = {"ranks": {"per_host": 1}, "env": {"PYTHONPATH": str(ROOT)}, "stall": "4s"}
+    found = apply(cluster, tmp_path, {"run": [sys.executable, "-c", script], **keys})["explanation"]
+    assert culprits(found) == [(1, "n2")]
+    assert "2 flight recorder dumps" in found["sources"]
+    assert not any(cluster.path(host, (tmp_path / "pipe").read_text()).exists() for host in ("n1", "n2"))
+
+
+def test_dumps_of_a_watchdog_timeout_are_fetched(cluster, tmp_path):
+    script = f"""{RECORDER}
+open(path, "wb").write(data)
+open("{tmp_path}/dumped" + rank, "w")
+while rank == "1" or not os.path.exists("{tmp_path}/dumped1"):
+    time.sleep(0.1)
+raise SystemExit("[E ProcessGroupNCCL.cpp:7] [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1")
+"""
+    keys = {"ranks": {"per_host": 1}, "env": {"PYTHONPATH": str(ROOT)}}
+    found = apply(cluster, tmp_path, {"run": [sys.executable, "-c", script], **keys})["explanation"]
+    assert (found["state"], culprits(found)) == ("hung", [(1, "n2")])
+    assert "has not joined all_reduce 1" in found["causes"][0]
+    assert not list(cluster.home.glob("hosts/*/**/*.evidence"))
