@@ -21,7 +21,7 @@ from clusterctl.export.documents import fields
 )
 @json_option
 def parse_command(logs: tuple[str, ...], collective: str | None, ranks: int | None, as_json: bool) -> int:
-    """Read and judge the output of nccl-tests, rccl-tests, hccl_test, OSU or a built-in tool.
+    """Read and judge the output of nccl-tests, rccl-tests, hccl_test, OSU, perftest or a built-in tool.
 
     Each run in a log gets a verdict: valid, unchecked (its data was not checked) or invalid, with the
     reasons. The exit status is 1 if any run is invalid. A LOG of - is standard input.

@@ -305,6 +305,11 @@ def test_hccl_test_on_any_number_of_hosts(ranks, asked):
     assert size_at(result, 768 << 20) is None
 
 
+def test_hccl_test_counts_only_the_npus_that_a_rank_sees():
+    flags = hccl_test.TOOL.flags(Request("all_reduce", Sweep(8, 8), 16, 8, "npu", hidden_gpus=True))
+    assert flags[flags.index("-p") + 1] == "1"
+
+
 def test_osu_may_use_the_memory_that_its_sweep_needs():
     flags = osu.TOOL.flags(Request("all_reduce", Sweep(8, 1 << 30), 2, 2, "cuda"))
     assert flags[flags.index("-M") + 1] == str(1 << 30)

@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 
 from clusterctl.bench.logs import parse_log
-from clusterctl.model.errors import InputError
 from tests.support import shared, shared_names
 
 
@@ -21,8 +20,7 @@ def test_log(name):
     expected = json.loads(shared("corpus/logs/expected.json").read_text())[name]
     path = shared(f"corpus/logs/{name}")
     if expected["tool"] == "perftest":
-        with pytest.raises(InputError, match="perftest"):
-            parse_log(path)
+        assert {result.tool for result in parse_log(path)} == {"perftest"}  # see test_perftest.py
         return
     results = parse_log(path)
     if expected.get("nonstock_format") and not results[0].rows:

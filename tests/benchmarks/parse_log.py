@@ -1,8 +1,12 @@
-"""`clusterctl parse` on debug logs of 20 MB and 200 MB: time must grow in step, and memory not at all."""
+"""`clusterctl parse` on debug logs of 20 MB and 200 MB: time must grow in step, and memory not at all.
+
+An argument names another `clusterctl` program, such as the last release, to compare with.
+"""
 
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -32,9 +36,9 @@ def write_log(path, megabytes):
     return path
 
 
-def parse(path, peaks):
+def parse(path, peaks, program=CLUSTERCTL):
     """CPU seconds for each 100 MB, start-up included."""
-    process = subprocess.Popen([*CLUSTERCTL, "parse", path, "--json"], stdout=subprocess.PIPE)
+    process = subprocess.Popen([*program, "parse", path, "--json"], stdout=subprocess.PIPE)
     [result] = json.load(process.stdout)["results"]
     usage = os.wait4(process.pid, 0)[2]
     peaks.append(usage.ru_maxrss * 1024 / 1e6)
@@ -47,9 +51,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         logs = {f"{size} MB": write_log(Path(folder, f"{size}.log"), size) for size in (200, 20)}
         runs = {name: lambda path=path: parse(path, peaks) for name, path in logs.items()}
+        for program in sys.argv[1:]:
+            runs["the other program"] = lambda program=program: parse(logs["200 MB"], [], [program])
         samples = interleaved(runs, rounds=3, warm_up=False)
-    report("parsing a debug log, CPU time for each 100 MB", samples, {"20 MB": 1.2})
-    print(f"peak memory: {max(peaks):.0f} MB{verdict(max(peaks), 150)}")
+    report("parsing a debug log, CPU time for each 100 MB", samples, {"20 MB": 1.2, "the other program": 1.2})
+    print(f"peak memory: {max(peaks):.0f} MB{verdict(max(peaks), 100)}")
 
 
 if __name__ == "__main__":

@@ -187,7 +187,8 @@ def test_a_timeout_explains_before_it_kills(cluster, tmp_path):
 def test_the_first_failure_is_named_though_its_echo_ends_sooner(cluster, tmp_path):
     script = f"""
 if [ "$RANK" = 1 ]; then
-    printf 'Traceback (most recent call last):\\nValueError: bad batch\\n' >&2; touch {tmp_path}/said; exec sleep 600
+    printf 'Traceback (most recent call last):\\nValueError: bad batch\\n' >&2
+    touch {tmp_path}/said; exec sleep 600
 fi
 until [ -e {tmp_path}/said ]; do sleep 0.1; done
 echo 'RuntimeError: Connection closed by peer [10.77.0.2]:9' >&2; exit 1
@@ -221,7 +222,8 @@ import os, time
 from tests.explain.dumps import dump, entry
 rank = os.environ["RANK"]
 data = dump({0: range(2)}, [entry(0, 1)] * (rank == "0"))
-path, pipe = os.environ["TORCH_FR_DUMP_TEMP_FILE"] + rank, os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] + rank + ".pipe"
+path = os.environ["TORCH_FR_DUMP_TEMP_FILE"] + rank
+pipe = os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] + rank + ".pipe"
 """
 
 
@@ -246,7 +248,7 @@ open(path, "wb").write(data)
 open("{tmp_path}/dumped" + rank, "w")
 while rank == "1" or not os.path.exists("{tmp_path}/dumped1"):
     time.sleep(0.1)
-raise SystemExit("[E ProcessGroupNCCL.cpp:7] [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1")
+exit("[E ProcessGroupNCCL.cpp:7] [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1")
 """
     keys = {"ranks": {"per_host": 1}, "env": {"PYTHONPATH": str(ROOT)}}
     found = apply(cluster, tmp_path, {"run": [sys.executable, "-c", script], **keys})["explanation"]

@@ -12,6 +12,8 @@ from clusterctl.model.errors import InputError
 from clusterctl.model.launch import Output
 from clusterctl.model.result import Result
 
+_NAME_THEIR_DEVICE = ("mpi", "torch", "osu", "perftest")
+
 
 class Watch:
     """Every rank's output goes to one reader, so that a second table shows ranks that ran alone."""
@@ -67,6 +69,6 @@ class Watch:
 
     def _judge(self, run: Reading, failures: Sequence[str]) -> Result:
         result = judge(run, self._planned, failures)
-        if run.tool in ("mpi", "torch", "osu") and run.device != "unknown":  # these say what they measured
+        if run.tool in _NAME_THEIR_DEVICE and run.device != "unknown":
             return replace(result, tool=self._tool)
         return replace(result, tool=self._tool, device=self._device)
