@@ -11,6 +11,7 @@ from clusterctl.model.units import format_duration, plural
 TAIL_LINES = 12
 MAX_REASONS = 20  # in a message; the record has every host's
 MAX_REASON_CHARS = 300
+STALLED = "the job made no progress"
 _SIGNALS = {int(each): each.name for each in signal.Signals}
 
 
@@ -18,7 +19,7 @@ def explain(launch: Launch, outcome: Outcome) -> str | None:
     """The cause with its last words, every other host that failed, and those that passed. None: all did."""
     if outcome.ok:
         return None
-    hosts, cause = host_outcomes(launch, outcome), outcome.cause
+    hosts, cause = host_outcomes(launch, outcome), _cause(launch, outcome)
     if cause is None:
         if outcome.stopped != "timeout":
             return _why_stopped(launch, outcome)
@@ -31,7 +32,7 @@ def explain(launch: Launch, outcome: Outcome) -> str | None:
         return "\n".join([first, *(tail if len(tail) > 1 else ()), *rest])
     later = [each for each in outcome.exits if not (each.ok or each.stopped) and each.rank != cause.rank]
     others = _folded([(each.host, _reason(each)) for each in later], prefix="then ")
-    return "\n".join([f"rank {cause.rank} on {cause.host} {_ending(cause)}", *tail, *others, *_passed(hosts)])
+    return "\n".join([f"rank {cause.rank} on {cause.host} {ending(cause)}", *tail, *others, *_passed(hosts)])
 
 
 def host_outcomes(launch: Launch, outcome: Outcome) -> tuple[HostOutcome, ...]:
@@ -48,8 +49,13 @@ def summary(hosts: Sequence[HostOutcome]) -> str:
     return "\n".join([*_folded(failed), *_passed(hosts)])
 
 
+def _cause(launch: Launch, outcome: Outcome) -> RankExit | None:
+    """Once a job has hung, a rank that fails is only one that gave up waiting."""
+    return None if launch.launcher and outcome.stopped in ("timeout", "stall") else outcome.cause
+
+
 def _host_outcome(ended: RankExit, launch: Launch, outcome: Outcome) -> HostOutcome:
-    cause = outcome.cause
+    cause = _cause(launch, outcome)
     if ended.ok:
         return HostOutcome(ended.host, "ok")
     if not launch.launcher and not ended.stopped:
@@ -66,7 +72,7 @@ def _why_stopped(launch: Launch, outcome: Outcome) -> str:
     if outcome.stopped == "timeout":
         return f"timed out after {format_duration(launch.timeout_s or 0)}"
     if outcome.stopped == "stall":
-        return "stopped: no progress for as long as `stall` allows"
+        return STALLED
     return outcome.error or outcome.stopped or "a rank did not finish"
 
 
@@ -93,7 +99,7 @@ def _reason(ended: RankExit) -> str:
     return f"{how}: {last}" if last else how
 
 
-def _ending(ended: RankExit) -> str:
+def ending(ended: RankExit) -> str:
     if ended.error or ended.code is None:
         return f"failed: {ended.error or 'it never started'}"
     if ended.code >= 0:

@@ -105,7 +105,7 @@ def _read_hostfile(path: Path) -> dict[str, int]:
     lines = {
         number: line
         for number, whole in enumerate(text.split("\n"), 1)
-        if (line := whole.partition("#")[0].strip(" ")).strip(',;"\t ')
+        if (line := whole.partition("#")[0].strip(" ")).strip(',;"\t ').strip()
         and not line.startswith(("\x1a", "```"))
     }
     ansible = any(_SECTION.fullmatch(line) or " ansible_" in line for line in lines.values())

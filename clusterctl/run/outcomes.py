@@ -7,7 +7,8 @@ from clusterctl.model.explanation import Explanation
 from clusterctl.model.launch import Launch, Outcome
 from clusterctl.model.records import HostOutcome
 from clusterctl.model.result import Result
-from clusterctl.plan.failure import host_outcomes, summary
+from clusterctl.model.units import format_duration
+from clusterctl.plan.failure import STALLED, host_outcomes, summary
 from clusterctl.plan.verb import Cell, Done, FigureBound
 from clusterctl.run.figures import judge, with_outputs
 
@@ -28,7 +29,7 @@ def with_hosts(cell: Cell, done: Done, last: Launched | None, warn: Warn) -> Don
     if done.error_kind == "busy":
         return done
     if last and done.status == "failed" and not last.outcome.ok:
-        done = _explained(done, last)
+        done = _explained(done, last, cell.stall_s)
     hosts = done.outcomes or _hosts(cell, done, last)
     if last:
         hosts, warnings = with_outputs(hosts, last.outcome.exits)
@@ -79,9 +80,9 @@ def _hosts(cell: Cell, done: Done, last: Launched | None) -> tuple[HostOutcome, 
     )
 
 
-def _explained(done: Done, last: Launched) -> Done:
+def _explained(done: Done, last: Launched, stall_s: float | None) -> Done:
     causes = last.explanation.causes if last.explanation else ()
-    said = done.error or ""
+    said = (done.error or "").replace(STALLED, f"{STALLED} for {format_duration(stall_s or 0)}")
     own_causes = done.result is not None and not last.outcome.stopped  # a benchmark reads its own log
     error = "\n".join([said, *(each for each in causes if each not in said and not own_causes)])
     return replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ from clusterctl.store import StoreError
 CellOutput = Callable[[Cell, Output], None]
 
 PARTIAL_SAVE_INTERVAL_S = 1.0
+SUPERVISE = "clusterctl.explain.watch:supervise"  # by name, since it lies above this package
 MAX_MESSAGES = 200
 MAX_FAILURES_IN_A_ROW = 10  # of every host, after which `repeat_for` has nothing more to learn
 _RECORDED = {each.name for each in fields(Done)} & {each.name for each in fields(StepRecord)}
@@ -103,12 +105,21 @@ class CellRunner:
                 self._around.on_output(self._cell, output)
 
         self._listener.launching(self.index, launch)
-        outcome, explanation = self.fleet.launch(self._with_variables(launch), receive, self.cancel), None
+        outcome, explanation = pkgutil.resolve_name(SUPERVISE)(
+            self.fleet,
+            self._with_variables(launch),
+            receive,
+            self.cancel,
+            run_id=self.run_id,
+            stall_s=self._cell.stall_s,
+            folder=self.store.log_path(self.run_id, self.index).with_name(f"evidence-{self.index}"),
+            scrub=self._secrets.data,
+        )
         self._launched = Launched(launch, outcome, explanation)
         self._update(ranks=thinned(rank_records(launch.ranks, outcome)))
         for warning in outcome.warnings:
             self.warn(warning)
-        return outcome
+        return self._launched.outcome
 
     def run(self, cells: Sequence[Cell], on_output: CellOutput | None = None) -> tuple[StepRecord, ...]:
         learn_secrets(self._secrets, cells)

@@ -130,9 +130,9 @@ def test_a_hostfile_on_either_side_of_an_exclusion(tmp_path):
 
 @seed(13)
 @given(
-    st.lists(st.sampled_from([*'\n\n ,;\t":=[]!#-', "hostname", "slots", "gpu1", "8", "[g]", ":vars"])).map(
-        "".join
-    )
+    st.lists(
+        st.sampled_from([*'\n\n ,;\t":=[]!#-\x0b', "hostname", "slots", "gpu1", "8", "[g]", ":vars"])
+    ).map("".join)
 )
 def test_any_hostfile_gives_safe_names_or_a_message(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "hosts.txt"
