@@ -9,7 +9,7 @@ from clusterctl.explain.logs import Scan
 from clusterctl.explain.tails import Tails
 from clusterctl.model.explanation import Culprit, Explanation, JobState, RankStatus
 from clusterctl.model.launch import Launch, Outcome, RankExit
-from clusterctl.plan.failure import ending as ending
+from clusterctl.plan.failure import ending
 
 
 def scan_tails(tails: Tails, first: Iterable[tuple[str, int | None]], *, ranked: bool) -> Scan:

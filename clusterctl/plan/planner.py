@@ -255,7 +255,7 @@ class Planner:
             warnings=tuple(warnings),
             spares=spares,
             stall_s=scope.stall_s,
-            expect=expectations(step, frame),
+            expect=expectations(step, scope.read),
             notes=notes,
         )
 

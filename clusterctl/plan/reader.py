@@ -237,12 +237,13 @@ def control_keys(step: Node, frame: Frame) -> dict[str, Any]:
     return keys | {"retries": retry.count, "retry_delay_s": retry.delay, "repeat_for_s": repeat_for_s}
 
 
-def expectations(step: Node, frame: Frame) -> tuple[FigureBound, ...]:
+def expectations(step: Node, read: Callable[[Node, Any], Any]) -> tuple[FigureBound, ...]:
+    given = read(step["expect"], _EXPECT) if step.get("expect") else None
     return tuple(
         FigureBound(figure, side, limit.percent, True)
         if isinstance(limit, OfMedian)
         else FigureBound(figure, side, limit)
-        for figure, limits in (own(step, "expect", _EXPECT, frame, None) or {}).items()
+        for figure, limits in (given or {}).items()
         for side in _SIDES
         if (limit := getattr(limits, side)) is not None
     )

@@ -73,7 +73,7 @@ def _hosts(cell: Cell, done: Done, last: Launched | None) -> tuple[HostOutcome, 
     if len(cell.hosts) == 1 and all(each.status != "failed" for each in hosts):
         return (HostOutcome(cell.hosts[0], "failed", (done.error or "failed").partition("\n")[0]),)
     hung = done.explanation.culprits if done.explanation and done.error_kind else ()
-    evidence = {each.host: f"rank {each.rank}: {each.evidence}" for each in reversed(hung)}
+    evidence = {each.host: f"rank {each.rank} {each.evidence}" for each in reversed(hung)}
     return tuple(
         HostOutcome(each.host, "failed", evidence[each.host]) if each.host in evidence else each
         for each in hosts

@@ -147,3 +147,9 @@ def test_any_bytes_give_usable_variables_or_a_message(data):
         assert "$CLUSTERCTL_OUTPUT" in str(error)
     else:
         assert all(key.isascii() and "\0" not in value for key, value in outputs.items())
+
+
+def test_under_each_host_a_limit_may_depend_on_the_host(play):
+    limit = "{{ 1 if host.name == 'n2' else 9.8 }}"
+    text = f"""steps: [{{name: s, each_host: true, expect: {{gbps: {{min: "{limit}"}}}}, shell: {SPEEDS}}}]"""
+    assert play(text).brief == ["s ok n1", "s ok n2", "s failed n3"]

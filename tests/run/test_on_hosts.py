@@ -65,3 +65,20 @@ def test_a_drained_host_runs_only_when_it_is_named(cluster, tmp_path):
     assert run["warnings"] == ["left out n2: drained (bad fan)"]
     assert [step["hosts"] for step in named["steps"]] == [["n1", "n2"], ["n1", "n2"], ["n2"]]
     assert named["warnings"] == []
+
+
+def test_a_stalled_job_restarts_with_a_spare_in_place_of_the_host_that_hung(cluster, tmp_path):
+    text = """
+        hosts: n[1-3]
+        steps:
+          - name: job
+            ranks: {per_host: 1}
+            stall: 5s
+            stop: {grace: 0}
+            retries: {count: 1, delay: 0, spares: n4}
+            shell: '[ $(hostname) != n2 ] || kill -STOP $$; [ $CLUSTERCTL_ATTEMPT = 2 ] || exec sleep 600'
+    """
+    (step,) = cluster.clusterctl_json("apply", write(tmp_path, text))["steps"]
+    assert (step["hosts"], step["explanation"]) == (["n1", "n4", "n3"], None)
+    assert step["replacements"][0]["reason"].startswith("the job hung on it: rank 1 is stopped")
+    assert "the job made no progress for 5.0 s" in step["warnings"][0]

@@ -188,20 +188,3 @@ def test_cells_keep_their_identity_when_a_matrix_key_looks_secret(play):
     assert [step.matrix["pass"] for step in steps[:2]] == ["forward", "backward"]
     assert steps[2].matrix != steps[3].matrix
     assert "-secret" not in repr(steps)
-
-
-def test_a_stalled_job_restarts_with_a_spare_in_place_of_the_host_that_hung(play):
-    text = """
-        hosts: n[1-3]
-        steps:
-          - name: job
-            ranks: {per_host: 1}
-            stall: 3s
-            stop: {grace: 0}
-            retries: {count: 1, delay: 0, spares: n4}
-            shell: '[ $HOST != n2 ] || kill -STOP $$; [ $CLUSTERCTL_ATTEMPT = 2 ] || exec sleep 600'
-    """
-    (step,) = play(text, None).steps
-    assert (step.status, step.hosts, step.explanation) == ("ok", ("n1", "n4", "n3"), None)
-    assert step.replacements[0].reason.startswith("the job hung on it: rank 1")
-    assert "the job made no progress for 3.0 s" in step.warnings[0]
