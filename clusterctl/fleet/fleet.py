@@ -90,7 +90,7 @@ class Fleet:
         self._heartbeat = Heartbeat()
         self._links = self._heartbeat.links
         self._leases_s: dict[str, float] = {}  # of the jobs that run
-        if self.shared:
+        if not cluster.embedded:
             self._heartbeat.watch_head(cluster.address)
 
     def refresh(self) -> None:
@@ -199,10 +199,14 @@ class Fleet:
     def _absent(self, name: str) -> str | None:
         if name not in self.members:
             return "not a member of the cluster"
+        if name in self._links and self._links[name].lost and (why := slurm.ending()):
+            return why
         return self._heartbeat.head_lost if self.members[name].alive else "its Ray node is dead"
 
     def _attach(self, fresh: list[Member], again: bool = True) -> dict[str, str]:
         """Returns those that failed, with the reason."""
+        if fresh and (why := self._heartbeat.dial_head()):  # Ray would wait for the head without end
+            return {member.name: why for member in fresh}
         links, answers = {}, {}
         for member in fresh:
             silence = Silence((member.ip, member.port) if member.port else None)

@@ -135,13 +135,21 @@ class Heartbeat:
         self.watchers: set[Callable[[], None]] = set()
         self.lease_s = LEASE_S
         self.head_lost: str | None = None
+        self._head: str | None = None
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         self._thread.start()
 
     def watch_head(self, address: str) -> None:
         """Agents answer without the head, so it is dialled. Once it is gone for a lease, the jobs end."""
-        threading.Thread(target=self._watch_head, args=[address], name="head-watch", daemon=True).start()
+        self._head = address
+        threading.Thread(target=self._watch_head, name="head-watch", daemon=True).start()
+
+    def dial_head(self, timeout_s: float = LEASE_S) -> str | None:
+        """What is wrong with a head that is watched."""
+        ip, _, port = (self._head or "").partition(":")
+        problem = ip and network.dial(ip, int(port), timeout_s)
+        return f"the cluster's head at {self._head} does not answer ({problem})" if problem else None
 
     def stop(self) -> None:
         self._over.set()
@@ -175,19 +183,18 @@ class Heartbeat:
             if answering:
                 answering[0].renew(self.lease_s, answering[1:])
 
-    def _watch_head(self, address: str) -> None:
-        ip, _, port = address.partition(":")
+    def _watch_head(self) -> None:
         failing_since = None
         while not self._over.wait(BEAT_S):
             dialled = time.monotonic()
-            if not (problem := network.dial(ip, int(port), BEAT_S)):
+            if not (problem := self.dial_head(BEAT_S)):
                 failing_since = self.head_lost = None
                 continue
             failing_since = failing_since or dialled
             if dialled - failing_since > self.lease_s:
-                self.head_lost = f"the cluster's head at {address} does not answer ({problem})"
+                self.head_lost = problem
                 for link in list(self.links.values()):
-                    link.lose(self.head_lost, detach=True)
+                    link.lose(problem, detach=True)
 
 
 def by_reason(pairs: Iterable[tuple[str, str]]) -> list[str]:

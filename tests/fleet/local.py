@@ -23,7 +23,7 @@ class LocalAgents:
 
     def fleet(self, *names, run_id="r1", dead=()):
         members = {name: Member(name, "127.0.0.1", name, alive=name not in dead) for name in names}
-        self._fleets.append(Fleet(Cluster(False, "local", members), self, run_id, "a test"))
+        self._fleets.append(Fleet(Cluster(False, "", members), self, run_id, "a test"))
         return self._fleets[-1]
 
     share = staticmethod(bytes)

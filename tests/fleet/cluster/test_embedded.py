@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.bed import Bed
+from tests.fleet.on_bed import ADDED
 from tests.support import CLUSTERCTL, ROOT, need, need_program, wait_until
 
 pytestmark = pytest.mark.slow
@@ -114,7 +115,7 @@ def test_a_rank_has_the_users_environment_and_ray_is_silent(bed, tmp_path):
     had = {name: value for name, value in (bed.environ() | env).items() if value is not None}
     had = {name: value for name, value in had.items() if not name.startswith(("RAY_", "CLUSTERCTL_"))}
     changed = {name for name in got.keys() | had.keys() if got.get(name) != had.get(name)}
-    assert changed <= {"_", "PWD", "OLDPWD", "SHLVL", "CLUSTERCTL_JOB"}
+    assert [name for name in changed if not ADDED.fullmatch(name)] == []
     assert int((tmp_path / "nice").read_text()) == os.nice(0)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.bed import Bed
+from tests.fleet.on_bed import ADDED
 from tests.namespaces import OUTSIDER
 from tests.support import CLUSTERCTL, ROOT, signal_each, wait_until
 
@@ -70,9 +71,7 @@ def test_from_up_to_down(bed, tmp_path):
     ]
     assert ran_on(bed, playbook(tmp_path, f"env -0 >{tmp_path}/env")) == ["n2"]
     names = {entry.partition("=")[0] for entry in (tmp_path / "env").read_text().split("\0") if entry}
-    ours = {name for name in names if name.startswith(("CLUSTERCTL_", "TORCH_", "NCCL_RAS_"))}
-    assert names - set(bed.environ()) - ours - {"_", "PWD", "OLDPWD", "SHLVL"} == {"FROM_JOIN"}
-    assert not ours & {"CLUSTERCTL_HOME", "CLUSTERCTL_TOKEN", "CLUSTERCTL_SAVED_ENVIRON"}
+    assert {name for name in names - set(bed.environ()) if not ADDED.fullmatch(name)} == {"FROM_JOIN"}
     for host, also in (("n1", {7000}), ("n2", set())):
         listeners = [line.split()[3] for line in bed.run(host, ["ss", "-Hltn"]).stdout.splitlines()]
         assert (
