@@ -77,6 +77,8 @@ def assess(
     suspects.sort(key=lambda each: (not each.confirmed, each.hosts, each.device or ""))
     blamed = {host for each in suspects if each.kind in ("host", "gpu") for host in each.hosts}
     unexplained = case.unexplained or ([] if suspects else _far_behind(whole.trials))
+    if unexplained and not case.unexplained:
+        healthy &= {host for each in samples if each.pair not in _pairs(unexplained) for host in each.pair}
     found = Diagnosis(
         rounds=max((sample.round for sample in samples), default=0),
         suspects=tuple(suspects),
