@@ -1,13 +1,15 @@
 """What diagnose and tune share: one bench step, run again and again on hosts that are held throughout."""
 
+import pkgutil
 import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from clusterctl.bench.action import PREFLIGHT
 from clusterctl.fleet.fleet import Fleet
-from clusterctl.model.errors import InputError, WorkError, suggest
+from clusterctl.model.errors import InputError, suggest
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import StepRecord
 from clusterctl.plan.planner import Placed
@@ -78,16 +80,13 @@ def holding(run: Run, hosts: Sequence[str], options: Options, listener: Listener
     for why in dict.fromkeys(left_out.values()):
         run.warn(f"left out {fold(name for name in left_out if left_out[name] == why)}: {why}")
     with run.fleet.exclusive(hosts, wait_s=options.wait_s, cancel=run.cancel, on_wait=listener.say):
-        refuse_busy_gpus(run.fleet, hosts, force=options.force)
+        preflight(run.fleet, hosts, force=options.force)
         yield
 
 
-def refuse_busy_gpus(fleet: Fleet, hosts: Sequence[str], *, force: bool) -> None:
-    if not force and (users := fleet.gpu_users(hosts)):
-        raise WorkError(
-            f"other processes are using the GPUs of {fold(users)}",
-            hint="leave those hosts out with --hosts, or pass --force",
-        )
+def preflight(fleet: Fleet, hosts: Sequence[str], *, force: bool) -> None:
+    """Busy GPUs must stop the whole job, and not pass for the failure of some runs."""
+    pkgutil.resolve_name(PREFLIGHT)(fleet, hosts, force)
 
 
 def why_failed(record: StepRecord) -> str:

@@ -182,7 +182,7 @@ class Narrowing:
         if not layout.nics or part.kind == "gpu" or (bench.action and bench.action.tool == "perftest"):
             return part
         own = [lane for lane in layout.lanes if lane.nic is not None and layout.nics[lane.nic] == part.device]
-        loss = _loss(bench, pair, team, own[0] if own else None, bench_keys={"tool": "perftest"})
+        loss = _loss(bench, pair, team, own[0] if own else None, wire=True)
         return _with(part, words.on_the_wire(loss, self.threshold))
 
 
@@ -208,10 +208,11 @@ def _layout(bench: PairBench, host: str, team: Pair) -> Layout:
     return Layout(tuple(gpu.busid for gpu in own.gpus), _rails(own), tuple(lanes))
 
 
-def _loss(
-    bench: PairBench, pair: Pair, team: Pair, lane: Lane | None, bench_keys: Mapping[str, str] | None = None
-) -> float | None:
-    changes = {"bench": bench_keys} if bench_keys else {}
+def _loss(bench: PairBench, pair: Pair, team: Pair, lane: Lane | None, *, wire: bool = False) -> float | None:
+    """Without a lane, all NICs run at once."""
+    changes: dict[str, object] = {"ranks": bench.one_rank()}
+    if wire:
+        changes = {"bench": {"tool": "perftest"}, "ranks": {"per_host": 1 if lane else "auto"}}
     control = _run(bench, (team[1], team[0]), lane, changes)
     if control.failure is not None:
         return None
@@ -231,7 +232,7 @@ def _run(bench: PairBench, pair: Pair, lane: Lane | None, changes: Mapping[str, 
             | ({} if lane.nic is None else {"hca": f"={_rails(machine)[lane.nic]}"})
             for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True))
         ]
-        changes = {**changes, "ranks": bench.one_rank(), "bind": rules}
+        changes = {**changes, "bind": rules}
     cell = bench.plan(pair, **changes)
     sample = bench.run(pair, cell, "one lane", with_gpus=True)
     if sample is None:

@@ -8,7 +8,7 @@ from typing import Any
 from clusterctl.bench.action import BenchAction
 from clusterctl.bench.trials import why_failed
 from clusterctl.diagnose.levels import Pair, Sample, Side, sample_of, sides_in
-from clusterctl.model.errors import ClusterctlError
+from clusterctl.model.errors import ClusterctlError, WorkError
 from clusterctl.model.hosts import Host
 from clusterctl.model.records import StepRecord
 from clusterctl.plan.verb import Cell
@@ -60,6 +60,8 @@ class PairBench:
         record = None if self.cancel.is_set() else self.execute(cell)
         if record is None or self.cancel.is_set():
             return None
+        if record.error_kind == "busy":  # no fault of these hosts
+            raise WorkError(f"another job began during the diagnosis: {record.error}")
         result = record.result
         missed = [check.message for check in record.checks if not check.passed]
         if result is None or result.withheld or (record.status == "failed" and not missed):

@@ -144,6 +144,10 @@ class _Round:
         # group, where two pairings can both be unlucky, twice.
         size, rounds = len(self._place), self._found.rounds
         opening = rounds < (1 if size == 2 else 3 if size <= _SMALL_GROUP else 2)
+        if size <= _SMALL_GROUP and rounds == USUAL_ROUNDS and not self._found.faulty:  # retests took a turn
+            opening = any(
+                len(+self._met[host]) < min(size - 1, USUAL_ROUNDS) - size % 2 for host in self._place
+            )
         doubtful = self._open_hosts()
         for first, second in self._open_links():
             if first in self._free and second in self._free:

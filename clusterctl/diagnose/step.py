@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from clusterctl.bench.spec import BenchSpec
-from clusterctl.bench.trials import TIMEOUT_S, refuse_busy_gpus
+from clusterctl.bench.trials import TIMEOUT_S, preflight
 from clusterctl.diagnose.words import headline, named
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import Rank
@@ -60,7 +60,7 @@ class DiagnoseAction:
         if all(len(group) == 1 for group in groups):
             return Done("skipped", "there are no two like hosts to pair")
         with runner.exclusive(list(hosts)):
-            refuse_busy_gpus(runner.fleet, list(hosts), force=runner.force)
+            preflight(runner.fleet, list(hosts), force=runner.force)
             found = examine(bench, groups, self.scope.fabric, DiagnoseOptions(all_pairs=self.all_pairs))
         lines = _findings(found)
         if runner.cancel.is_set():

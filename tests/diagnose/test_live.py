@@ -67,14 +67,20 @@ def test_healthy_hosts_one_pair_at_a_time(cluster, standin):
 
 
 @pytest.mark.parametrize(
-    ("part", "kind", "device"), [("1", "gpu", "0000:2a:00.0"), ("mlx5_0", "nic", "mlx5_0")]
+    ("part", "wire", "kind", "device", "words"),
+    [
+        ("1", "none", "gpu", "0000:2a:00.0", "is normal"),
+        ("mlx5_0", "n2:mlx5_0", "nic", "mlx5_0", "perftest is 75% slower here too"),
+        ("mlx5_1", "none", "nic", "mlx5_1", "perftest is normal here"),
+    ],
 )
-def test_a_slow_host_is_narrowed_to_its_part(cluster, standin, part, kind, device):
-    playbook = standin(f"env: {{FAULT: 'n2:{part}:0.4'}}")
+def test_a_slow_host_is_narrowed_to_its_part(cluster, standin, part, wire, kind, device, words):
+    playbook = standin(f"env: {{FAULT: 'n2:{part}:0.4', WIRE_FAULT: '{wire}'}}")
     found = cluster.clusterctl_json("diagnose", playbook, "--hosts", "n[1-3]", expect=1)
     assert confirmed(found) == [(kind, ["n2"], device)]
     assert found["suspects"][0]["slowdown"] == pytest.approx(0.6, abs=0.02)
     assert found["healthy"] == ["n1", "n3"]
+    assert words in found["suspects"][0]["evidence"][-1]
 
 
 def test_a_slow_uplink_is_narrowed_to_its_rails_leaf(cluster, standin, tmp_path):
