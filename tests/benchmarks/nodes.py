@@ -1,6 +1,6 @@
 """Real Ray nodes, one to a host of the test bed: the time of up, attach and a fan-out, and what idling costs.
 
-python -m tests.benchmarks.nodes [HOSTS ...]      (default: 4 8 16)
+python -m tests.benchmarks.nodes [HOSTS ...]      (default: 4 8 16 32)
 """
 
 import json
@@ -11,6 +11,7 @@ import time
 from tests.bed import Bed
 from tests.benchmarks.measure import spread, timed, verdict
 from tests.benchmarks.usage import alone_mb, idle_percent, pss_mb
+from tests.fleet.on_bed import playbook
 
 CONTROLLER = """
 import json, os, time
@@ -49,9 +50,11 @@ def measure(count):
         print(f"  its memory, sharing with no other host: {worker_mb:.0f} MB{verdict(worker_mb, 200)}")
         print(f"  the head: {cpu['n1']:.2f}% of a core, {memory['n1']:.0f} MB")
         total_mb = sum(pss_mb(bed, host) for host in bed.hosts)
+        job = playbook(bed, {"ranks": {"per_host": 1}, "run": ["sleep", "12"]}, hosts="all")
+        print(f"  an apply of a 12 s job: {timed(lambda: bed.clusterctl('apply', job))():.1f} s")
         print(f"  all: {sum(cpu.values()):.1f}% of a core, {total_mb:.0f} MB PSS", flush=True)
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:] or (4, 8, 16):
+    for argument in sys.argv[1:] or (4, 8, 16, 32):
         measure(int(argument))

@@ -1,4 +1,5 @@
 """Outages shorter than the lease, one after another, under one job. It must end well.
+Then the head is away for longer than Ray would wait by itself, and the other hosts must come back.
 
 python -m tests.benchmarks.outages [COUNT [SECONDS [LEASE]]]      (default: 20 outages of 5 s)
 """
@@ -8,7 +9,10 @@ import sys
 import time
 
 from tests.bed import Bed
+from tests.fleet.on_bed import playbook
 from tests.fleet.test_leases import holding
+
+HEAD_AWAY_S = 80
 
 
 def main(count="20", seconds="5", lease=None):
@@ -25,7 +29,12 @@ def main(count="20", seconds="5", lease=None):
         go.touch()
         applying.process.wait(240)
         applying.ends(0)
-        print(f"{count} outages of {seconds} s in a row ended no job")
+        print(f"{count} outages of {seconds} s in a row ended no job", flush=True)
+        bed.clusterctl("down")
+        time.sleep(HEAD_AWAY_S)
+        bed.clusterctl("up")
+        bed.clusterctl("apply", playbook(bed, {"run": ["true"]}))
+        print(f"after {HEAD_AWAY_S} s without a head, every host came back by itself")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from tests.support import CLUSTERCTL
 
 # What a rank's environment has beyond the user's: the shell's own, ours, and the settings for `explain`.
 ADDED = re.compile(
-    r"_|PWD|OLDPWD|SHLVL|CLUSTERCTL_(JOB|OUTPUT|EVIDENCE\w*)|TORCHELASTIC_\w+|TORCH_(FR|NCCL)_\w+"
+    r"_|PWD|OLDPWD|SHLVL|CLUSTERCTL_(JOB|ATTEMPT|OUTPUT|EVIDENCE\w*)|TORCHELASTIC_\w+|TORCH_(FR|NCCL)_\w+"
     r"|NCCL_RAS_ADDR|SPT_NOENV"
 )
 _numbers = itertools.count()

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 import time
 from collections import Counter
 from concurrent.futures import Future
@@ -102,3 +103,22 @@ def test_a_paused_controller_loses_only_the_job_with_the_short_lease_and_accuses
     assert "lost the host" not in said
     long_go.touch()
     long.ends(0)
+
+
+RELAYED = """
+import time
+from clusterctl.fleet import links
+from clusterctl.fleet.fleet import open_fleet
+links.FEW_HOSTS, real, renewals = 1, links.Link.renew, []
+links.Link.renew = lambda link, lease_s, others: (renewals.append(len(others)), real(link, lease_s, others))
+with open_fleet(None, run_id="relayed") as fleet:
+    fleet.attach(fleet.members)
+    while renewals[-3:] != [4, 4, 4] and len(renewals) < 100:
+        time.sleep(0.1)
+    print(renewals[-3:])
+"""
+
+
+@pytest.mark.slow
+def test_a_real_agent_renews_the_others_leases(cluster):
+    assert cluster.run("n1", [sys.executable, "-c", RELAYED]).stdout == "[4, 4, 4]\n"

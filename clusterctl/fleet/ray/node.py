@@ -31,6 +31,7 @@ T = TypeVar("T")
 _KEEPER = client.PACKAGE / "node" / "keeper.py"
 _START_TIMEOUT_S = 90
 _STOP_TIMEOUT_S = 30
+_HEAD_WAIT_S = 7 * 24 * 3600  # how long a node waits for its head to come back
 _SOCKET_PATH_LIMIT = 107
 
 
@@ -121,6 +122,8 @@ class RayNode:
                 copy.touch(0o600)
                 shutil.copyfile(source, copy)
             env |= own.ray_variables
+        if not self.spec.temporary:  # a raylet reads this before it has the head's settings
+            env["RAY_gcs_rpc_server_reconnect_timeout_s"] = str(_HEAD_WAIT_S)
         if self.spec.state:
             env |= {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": str(self.spec.state)}
         with (self._logs / "keeper.err").open("wb") as log:
@@ -221,9 +224,7 @@ _SYSTEM_CONFIG = {
     "health_check_failure_threshold": 6,
     "grpc_keepalive_timeout_ms": 720_000,
     "grpc_client_keepalive_timeout_ms": 720_000,
-    # Nodes wait a week for their head to come back, and it must not forget one that died.
-    "gcs_rpc_server_reconnect_timeout_s": 604_800,
-    "maximum_gcs_dead_node_cached_count": 100_000,
+    "maximum_gcs_dead_node_cached_count": 100_000,  # a host that died must not be forgotten
 }
 NODE_SETTINGS = {
     "RAY_AUTH_MODE": "token",
