@@ -55,7 +55,10 @@ steps:
         busbw: "{{ {'min': vars.together} if vars.together else none }}"
 
   - name: burn-in
+    each_host: true
+    parallel: all
     keep_going: true
+    expect: "{{ {'tflops': {'min': '85% of the median host'}} if host.gpus else none }}" # its slowest device
     burn: {duration: "{{ vars.burn }}", python: "{{ vars.python or none }}", optional: true}
 
   # Error counters are judged by how they grew since the first reading.

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.checks import engine
+from clusterctl.checks.gpu import require_one_host
 from clusterctl.checks.kernel_log import KernelLogReader
 from clusterctl.checks.policy import Policy
-from clusterctl.checks.ports import IBSTAT_PANIC, parse_ibstat
+from clusterctl.checks.ports import IBSTAT_PANIC, RdmaPort, parse_ibstat
 from clusterctl.checks.rdma import RdmaPorts
 from clusterctl.checks.vendors import amd, ascend, nvidia_smi
 from clusterctl.model.errors import InputError
@@ -45,8 +46,11 @@ class _Pasted:
 
     def read(self) -> dict[str, Any]:
         text = self.text.getvalue()
-        # Of two dumps, the later one counts.
-        ports = tuple({each.name: each for each in (*parse_ibstat(text), *ascend.parse_ports(text))}.values())
+        by_name: dict[str, RdmaPort] = {}
+        for port in (*parse_ibstat(text), *ascend.parse_ports(text)):
+            require_one_host(port.label, by_name.get(port.name, port).card, port.card)
+            by_name[port.name] = port
+        ports = tuple(by_name.values())
         if len(ports) > MAX_PORTS:
             raise InputError(f"it has more than {MAX_PORTS} ports for one host")
         unread = {device: f"ibstat failed: {why.strip()}" for device, why in IBSTAT_PANIC.findall(text)}
@@ -89,7 +93,7 @@ def _read(path: Path) -> dict[str, engine.Collected]:
     try:
         found = {host: collected for host, own in pasted.items() if (collected := own.read())}
     except InputError as error:
-        raise InputError(error.message, where=str(path)) from None
+        raise InputError(error.message, where=str(path), hint=error.hint) from None
     if not found:
         what = "this is not output that `health` knows" if size > len(pasted) else "it is empty"
         raise InputError(what, where=str(path), hint=_KINDS)

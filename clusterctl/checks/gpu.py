@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from clusterctl.checks.host import Counters
+from clusterctl.model.errors import InputError
 from clusterctl.model.hosts import Accelerator
 
 # no-answer: a call hung. withheld: a container or a scheduler keeps it from this process.
@@ -56,6 +57,15 @@ class Accelerators:
     attached: int | None = None  # how many the host has, where `gpus` may be only some of them
     picked: bool = False  # and the others were left out on purpose, as by `nvidia-smi -i`
     fabric_manager: bool | None = None  # whether it runs, on a host with NVSwitches
+
+
+def require_one_host(device: str, before: str, now: str) -> None:
+    """A file may hold two dumps of a device, and then the later one counts. These are its serial numbers."""
+    if before and now and before != now:
+        hint = "give each host's output as a file of its own, or with the host's name before each line"
+        raise InputError(
+            f"it holds two different devices called {device}, so it is of several hosts", hint=hint
+        )
 
 
 def counts(**values: float | None) -> dict[str, int]:

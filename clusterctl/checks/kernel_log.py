@@ -205,5 +205,6 @@ def _kmsg(host: LocalHost) -> Iterator[str]:
                 return
             for at, text in re.findall(r"(?m)^\d+,\d+,(\d+),[^;]*;(.*)", records):
                 yield from (f"[{int(at) / 1e6:.6f}] {part.strip()}" for part in text.split("\\x0a"))
+        raise Unreadable(f"it was not read to its end in {host.deadline_s:g} s")
     finally:
         os.close(descriptor)

@@ -54,6 +54,8 @@ def sign_off(hosts: Sequence[str], records: Sequence[StepRecord]) -> tuple[HostS
         outcomes = {each.host: each for each in step.outcomes}
         for host in (host for host in step.hosts or hosts if host in evidence):
             evidence[host] += _evidence(step, host, outcomes)
+            if host in step.dropped:
+                evidence[host].append(Evidence("later steps", "not run", f"left out after {step.name}"))
             if step.status == "failed" and (host not in outcomes or outcomes[host].status != "ok"):
                 undecided.add(host)
     stopped_early = any(step.error_kind == "interrupted" or step.error in _STOPPED for step in steps)
@@ -83,6 +85,8 @@ def _evidence(step: StepRecord, host: str, outcomes: Mapping[str, HostOutcome]) 
         yield _of_pairs(step, host)
     elif step.result:
         yield from _of_benchmark(step, step.result)
+    elif step.verb == "burn":
+        yield _of_burn(step, host)
     elif step.verb != "inventory":
         figures = outcome.figures.items() if outcome else ()
         yield Evidence(step.name, "pass", ", ".join(f"{name} {value:.4g}" for name, value in figures) or "ok")
@@ -98,13 +102,33 @@ def _of_health(name: str, found: HostHealth) -> Iterator[Evidence]:
 
 def _of_pairs(step: StepRecord, host: str) -> Evidence:
     assert step.diagnosis
-    figures = [each.busbw for each in step.diagnosis.pairs if host in each.hosts and each.busbw is not None]
+    healthy = set(step.diagnosis.healthy)
+    figures = [
+        each.busbw
+        for each in step.diagnosis.pairs
+        if host in each.hosts and each.busbw and healthy.issuperset(each.hosts)
+    ]
     if len({each.hosts for each in step.diagnosis.pairs}) < 2:
         return Evidence(step.name, "not judged", "speed, as there is no other pair to compare with")
-    if host not in step.diagnosis.healthy or not figures:
+    if not figures:
         return Evidence(step.name, "not judged", "the pairs did not tell whether it is slow")
-    return Evidence(
-        step.name, "pass", f"{min(figures):.3g} to {max(figures):.3g} GB/s in {plural(len(figures), 'pair')}"
+    return Evidence(step.name, "pass", f"{_span(figures)} GB/s in {plural(len(figures), 'pair')}")
+
+
+def _of_burn(step: StepRecord, host: str) -> Evidence:
+    devices = [each for each in step.details["devices"] if each["host"] == host]
+    rates, heat = ([each[name] for each in devices if each[name]] for name in ("tflops", "max_temperature_c"))
+    parts = [
+        f"{_span(rates)} TFLOP/s",
+        f"none of {sum(each['products'] for each in devices)} products wrong",
+        *([f"up to {max(heat):.0f} C"] if heat else []),
+    ]
+    return Evidence(step.name, "pass", "; ".join(parts))
+
+
+def _span(figures: Sequence[float]) -> str:
+    return " to ".join(
+        dict.fromkeys(f"{each:.3g}" for each in (min(figures, default=0), max(figures, default=0)))
     )
 
 
@@ -113,9 +137,8 @@ def _of_benchmark(step: StepRecord, result: Result) -> Iterator[Evidence]:
     data = "no wrong values" if result.verdict == "valid" else "values not checked"
     peak = result.peak
     figure = f"{peak.busbw:.3g} GB/s at {format_size(peak.size_bytes)}" if peak and peak.busbw else ""
-    yield Evidence(step.name, "pass", "; ".join(filter(None, (*(speed or [figure]), data))))
-    if result.device == "cpu":
-        yield Evidence(step.name, "not judged", "accelerators, as host memory was measured")
+    where = "in host memory, not on accelerators" if result.device == "cpu" else ""
+    yield Evidence(step.name, "pass", "; ".join(filter(None, (*(speed or [figure]), where, data))))
     if not speed:
         yield Evidence(step.name, "not judged", f"speed: {result.withheld or 'it has no threshold'}")
     elif all("median host" in each for each in speed):

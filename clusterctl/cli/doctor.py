@@ -20,7 +20,8 @@ def doctor_command(address: str | None, hosts: str | None, local: bool, strict: 
     """Find what would spoil a run, on every host, and say how to fix it. Exits 1 on errors.
 
     It checks the memlock and nofile limits that ranks inherit, /dev/shm, disk space, RDMA ports, NCCL's
-    settings and nccl.conf, and that drivers, libraries and MPI match across hosts. It changes nothing.
+    settings and nccl.conf, each accelerator's health, and that drivers, libraries and MPI match across hosts.
+    It changes nothing. `health` also reads the kernel log and the ports' error counters.
 
     \b
     Examples:

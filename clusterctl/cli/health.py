@@ -63,6 +63,9 @@ def health_command(
         raise InputError(
             "--local and --from use no cluster, so each goes without --hosts, --address and --drain"
         )
+    sources = map(click.get_current_context().get_parameter_source, ("push", "textfile"))
+    if (local or saved) and click.core.ParameterSource.COMMANDLINE in sources:
+        raise InputError("--local and --from store no run, so there are no metrics for --push or --textfile")
     changed = dict(each.partition("=")[::2] for each in thresholds)
     policy = health.check_mutes(site_policy(changed, mute, deadline_s))
     terminal, after = Terminal(stderr=as_json), list[str]()

@@ -264,6 +264,26 @@ def test_the_hosts_of_one_file_are_told_apart_and_compared(judged):
     assert [(each.host, each.status) for each in judged(syslog)] == [("a", "failed"), ("b", "ok")]
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        smi(2, "Serial Number", "GPU UUID : @\nSerial Number"),
+        ibstat("up").replace("0x0", "@"),
+        '{"card0": {"Unique ID": "@"}}\n',
+    ],
+)
+def test_two_hosts_that_are_not_named_are_refused(judged, template):
+    with pytest.raises(InputError, match="several hosts"):
+        judged(template.replace("@", "a") + template.replace("@", "b"))
+
+
+def test_of_two_dumps_of_a_host_the_later_counts(judged):
+    assert [judged(text)[0].status for text in (FAULTY["smi"] + smi(2), smi(2) + FAULTY["smi"])] == [
+        "ok",
+        "failed",
+    ]
+
+
 def test_a_paste_that_was_cut_off_is_not_healthy(judged):
     [health] = judged(smi(8)[:3000])
     assert (health.status, health.why_unread["accelerators"]) == ("warning", "only 2 of the 8 are shown")
@@ -330,6 +350,7 @@ def test_the_command(tmp_path):
         ("", ["--threshold", "link_flaps=nan"], 2, "must be a number"),
         ("thresholds: {flaps: 2}", [], 2, "no threshold 'flaps'"),
         ("mute: xid", [], 2, "a list `mute`"),
+        ("", ["--textfile", "m.prom"], 2, "no metrics"),
         ("", ["--drain"], 2, "no cluster"),
     ],
 )

@@ -6,7 +6,7 @@ from clusterctl.checks.signoff import sign_off, summary
 from clusterctl.export.report import to_html
 from clusterctl.model.health import Component, DeviceCheck, HostHealth, HostInventory
 from clusterctl.model.records import Diagnosis, HostOutcome, PairRecord, RunRecord, StepRecord
-from tests.support import ROOT
+from tests.support import ROOT, torch_python
 
 HOSTS = ("a", "b")
 PLAYBOOK = ROOT / "playbooks/acceptance.yaml"
@@ -79,11 +79,23 @@ def test_the_sheet_shows_hardware_and_evidence_as_text():
 @pytest.mark.slow
 @pytest.mark.alone
 def test_acceptance_passes_like_hosts_and_names_a_throttled_one_last(cluster):
-    flags = ("apply", PLAYBOOK, "--hosts", "n[1-4]", "--set", "max_size=4M", "--set", "burn=1s")
+    flags = ("apply", PLAYBOOK, "--hosts", "n[1-4]", "--set", "max_size=2M", "--set", "burn=1s")
     said = cluster.clusterctl(*flags).stdout
     assert "4 of 4 hosts passed" in said
     assert "Not judged on n[1-4]: together: speed: it has no threshold" in said
     cluster.throttle("n3")
-    said = cluster.clusterctl(*flags, expect=1).stdout
+    said = cluster.clusterctl(*flags, "--set", f"python={torch_python()}", expect=1).stdout
     assert "3 of 4 hosts passed: n[1-2,4]" in said
     assert said.splitlines()[-1] == "FAILED: n3"
+    assert (
+        "products wrong"
+        in cluster.clusterctl_json("runs", "show")["steps"][-1]["signoff"][0]["evidence"][-2]["text"]
+    )
+
+
+@pytest.mark.slow
+def test_acceptance_fails_a_missed_threshold(cluster):
+    flags = ("--hosts", "n[1-2]", "--set", "max_size=1M", "--set", "together=1000GB/s", "--set", "burn=1s")
+    steps = cluster.clusterctl_json("apply", PLAYBOOK, *flags, expect=1)["steps"]
+    assert [each["name"] for each in steps if each["status"] == "failed"] == ["together", "sign-off"]
+    assert "must be at least 1000 GB/s" in steps[-1]["error"]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clusterctl.checks.gpu import Accelerators, GpuState, Trouble, counts
+from clusterctl.checks.gpu import Accelerators, GpuState, Trouble, counts, require_one_host
 from clusterctl.checks.host import Counters, LocalHost, NoAnswer, Unreadable
 from clusterctl.model.errors import InputError
 from clusterctl.model.hosts import Accelerator
@@ -137,7 +137,9 @@ def _documents(text: str) -> tuple[dict[str, Flat], str]:
                 document = {f"GPU{_number(each['gpu']) or 0:.0f}": each for each in gpus if "gpu" in each}
             for name, value in document.items() if isinstance(document, dict) else ():
                 if re.fullmatch(r"(card|GPU)\d+", name) and isinstance(value, dict):
-                    cards[name] |= dict(_flatten(value))
+                    flat = dict(_flatten(value))
+                    require_one_host(name, _text(cards[name], "serial"), _text(flat, "serial"))
+                    cards[name] |= flat
                 elif name == "system" and isinstance(value, dict):
                     driver = str(dict(_flatten(value)).get("driver version", ""))
         except (ValueError, RecursionError) as error:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from clusterctl.checks.gpu import Accelerators, GpuState, Trouble, counts
 from clusterctl.checks.host import Counters, LocalHost, NoAnswer
 from clusterctl.checks.ports import RdmaPort
-from clusterctl.topology.sysfs import read, trained_link
+from clusterctl.topology.sysfs import natural, read, trained_link
 
 _LEVELS = ("ok", "warning", "alarm", "critical", "unknown")
 # A chip takes two lines: its NPU, model, health and heat, and then its number, bus id and memory.
@@ -140,7 +140,9 @@ def _chips(text: str) -> Iterator[_Chip]:
 
 
 def parse(text: str) -> Accelerators | None:
-    gpus = {each.state.device: each.state for each in _chips(text)}
+    # Two tables may be of two hosts, which nothing in them tells. So the worse state counts.
+    chips = sorted(_chips(text), key=lambda each: _LEVELS.index(each.state.alarm or "ok"))
+    gpus = {each.state.device: each.state for each in chips}
     for name, body in _outputs(text).items():
         known = gpus.get(name, GpuState(name))
         gpu = _with_details(known, body)
@@ -151,7 +153,7 @@ def parse(text: str) -> Accelerators | None:
         return None
     return Accelerators(
         "ascend",
-        tuple(gpus.values()),
+        tuple(gpus[name] for name in sorted(gpus, key=natural)),
         version[1] if version else "",
         ("no-driver", f"npu-smi says: {failure[0].strip()}") if failure and not gpus else None,
         len(set(_ON_THE_BUS.findall(text))) or None,

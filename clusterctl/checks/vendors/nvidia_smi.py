@@ -8,7 +8,7 @@ import html
 import re
 from collections.abc import Iterator
 
-from clusterctl.checks.gpu import Accelerators, GpuState, Trouble, counts
+from clusterctl.checks.gpu import Accelerators, GpuState, Trouble, counts, require_one_host
 from clusterctl.checks.host import Counters
 from clusterctl.topology.element import normal_busid
 
@@ -28,6 +28,7 @@ _SLOWDOWNS = {
     "hw_power_brake_slowdown": "power brake",
     "sw_thermal_slowdown": "software thermal",
 }
+_MOST_VALUES = 2000
 _NO_VALUE = ("", "n/a", "[n/a]", "not supported", "requested functionality has been deprecated")
 
 
@@ -64,8 +65,11 @@ def parse(text: str) -> Accelerators | None:
         body = text[start.end() : end]
         pairs = _TAG.findall(body.partition("</gpu>")[0]) if start[2] else _lines(body)
         busid = normal_busid(start[1] or start[2])
-        named = [(_name(name), html.unescape(value.strip())) for name, value in pairs]
-        parts[busid] = _Values(named + parts.get(busid, []))  # of two dumps, the later one counts
+        named = _Values((_name(name), html.unescape(value.strip())) for name, value in pairs)
+        earlier = parts.get(busid, _Values())
+        require_one_host(busid, *(each.text("gpu_uuid", "uuid") for each in (earlier, named)))
+        # Parts that `nvidia-smi -q -d` printed one by one add up.
+        parts[busid] = named if named.text("product_name") else _Values(named + earlier[:_MOST_VALUES])
     gpus = {busid: _gpu(busid, values) for busid, values in parts.items()}
     for index, busid, why in _NO_HANDLE.findall(text):
         device = normal_busid(busid) or f"GPU{index}"
