@@ -12,7 +12,8 @@ from typing import NamedTuple
 from clusterctl.checks.gpu import Accelerators, GpuState, Trouble, counts
 from clusterctl.checks.host import Counters, LocalHost, NoAnswer
 from clusterctl.checks.ports import RdmaPort
-from clusterctl.topology.sysfs import natural, read, trained_link
+from clusterctl.model.hosts import natural_order
+from clusterctl.topology.sysfs import read, trained_link
 
 _LEVELS = ("ok", "warning", "alarm", "critical", "unknown")
 # A chip takes two lines: its NPU, model, health and heat, and then its number, bus id and memory.
@@ -153,7 +154,7 @@ def parse(text: str) -> Accelerators | None:
         return None
     return Accelerators(
         "ascend",
-        tuple(gpus[name] for name in sorted(gpus, key=natural)),
+        tuple(gpus[name] for name in sorted(gpus, key=natural_order)),
         version[1] if version else "",
         ("no-driver", f"npu-smi says: {failure[0].strip()}") if failure and not gpus else None,
         len(set(_ON_THE_BUS.findall(text))) or None,
