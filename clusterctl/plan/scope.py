@@ -71,7 +71,8 @@ class Planning:
     def fabric(self, hosts: Sequence[Host]) -> Fabric | None:
         from clusterctl.plan.switches import find_fabric
 
-        key = frozenset(host.name for host in hosts)
+        wanted = frozenset(host.name for host in hosts)
+        key = next((each for each in list(self._fabrics) if wanted <= each), wanted)
         if key not in self._fabrics:
             self._fabrics[key] = find_fabric(self.fabric_file, hosts, self.inventory.fleet)
         return self._fabrics[key]

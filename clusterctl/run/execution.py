@@ -119,18 +119,17 @@ class Attempt:
 
 
 class Retrying:
-    """The attempts of one step, or of the group that starts with `cell`."""
+    """The attempts of one step or group."""
 
     def __init__(
         self,
         execution: Execution,
         control: Control,
-        cell: Cell,
         cancel: threading.Event,
         warn: Callable[[str], None],
     ) -> None:
         self.number = 1
-        self._execution, self._control, self._cell = execution, control, cell
+        self._execution, self._control = execution, control
         self._cancel, self._warn = cancel, warn
         self._replacements: list[Replacement] = []
         self._failed_before: set[str] = set()
@@ -147,7 +146,7 @@ class Retrying:
             (*outer.replacements, *self._replacements),
         )
 
-    def prepare(self, failed: Sequence[StepRecord]) -> bool:
+    def prepare(self, cell: Cell, failed: Sequence[StepRecord]) -> bool:
         """Wait, find the hosts again, and replace the bad ones. False if the run was cancelled meanwhile."""
         control, roster = self._control, self._execution.roster
         if control.retry_delay_s:
@@ -157,12 +156,12 @@ class Retrying:
         self.number += 1
         hosts = list(dict.fromkeys(host for step in failed for host in step.hosts))
         silent = roster.silent(hosts) if roster else {}
-        if roster and control.spares and self._cell.index is not None:
+        if roster and control.spares and cell.index is not None:
             reasons = {host: f"it was lost: {why}" for host, why in silent.items()} or to_replace(
                 failed, self._failed_before
             )
             spares = [name for name in control.spares if name not in hosts]
-            self._replacements += roster.replace_hosts(self._cell, reasons, spares, self.number, self._warn)
+            self._replacements += roster.replace_hosts(cell, reasons, spares, self.number, self._warn)
         self._failed_before = {
             each.host for step in failed for each in step.outcomes if each.status == "failed"
         }

@@ -81,7 +81,9 @@ def _hosts(cell: Cell, done: Done, last: Launched | None) -> tuple[HostOutcome, 
 
 
 def _explained(done: Done, last: Launched, stall_s: float | None) -> Done:
-    causes = last.explanation.causes if last.explanation else ()
+    found = last.explanation
+    idle = found and found.state == "unknown" and last.outcome.stopped == "timeout"  # it adds nothing
+    causes = found.causes if found and not idle else ()
     said = (done.error or "").replace(STALLED, f"{STALLED} for {format_duration(stall_s or 0)}")
     own_causes = done.result is not None and not last.outcome.stopped  # a benchmark reads its own log
     error = "\n".join([said, *(each for each in causes if each not in said and not own_causes)])

@@ -173,7 +173,7 @@ class CellRunner:
                 self._execution.save(self.index, self._record)
 
     def _attempts(self, locks: ExitStack | None) -> None:
-        retrying = Retrying(self._execution, self._cell, self._cell, self.cancel, self.warn)
+        retrying = Retrying(self._execution, self._cell, self.cancel, self.warn)
         while True:
             self._attempt = retrying.attempt(self._around.attempt)
             self._update(
@@ -188,7 +188,7 @@ class CellRunner:
             if done.status != "failed" or not retrying.has_more:
                 return self._note(done)
             self.warn(f"attempt {retrying.number} of {self._cell.retries + 1} failed: {done.error}")
-            if not retrying.prepare([self._with(done)]):
+            if not retrying.prepare(self._cell, [self._with(done)]):
                 return self._note(done)
             planned = self._execution.current(
                 self._cell, always=self._around.always and not self._cell.spares

@@ -113,7 +113,7 @@ class _Sequence:
 
     def _group(self, block: Block, cells: Sequence[Cell], depth: int) -> _Part:
         execution, outer = self.execution, self.around.attempt
-        retrying = Retrying(execution, block, cells[0], self.around.cancel, execution.warn)
+        retrying = Retrying(execution, block, self.around.cancel, execution.warn)
         dropped = set(execution.roster.dropped if execution.roster else ())
         while True:
             ran, stops = self._with(attempt=retrying.attempt(outer))._repeated(block, cells, depth)
@@ -123,7 +123,7 @@ class _Sequence:
             execution.warn(
                 f"group '{block.name}' failed; attempt {retrying.number + 1} of {block.retries + 1}"
             )
-            if not retrying.prepare(failed):
+            if not retrying.prepare(next(each.cell for each in ran if each.failed), failed):
                 return ran, stops
             if execution.roster:  # the new attempt decides anew
                 execution.roster.dropped -= {host for step in failed for host in step.dropped} - dropped
@@ -179,7 +179,7 @@ class _Sequence:
             finally:  # a second Ctrl-C does not wait
                 pool.shutdown(wait=False, cancel_futures=True)
         ran = [each for part in parts for each in part]
-        late = [each for same in _by_step(ran) for each in self._compare_hosts(same)]
+        late = [each for same in _by_step(ran, alike=True) for each in self._compare_hosts(same)]
         forgiven = (
             any(block.keep_going for block in each.cell.within[depth:]) for each in late if each.stops
         )
@@ -217,11 +217,11 @@ def _units(cells: Sequence[Cell], depth: int) -> list[list[Cell]]:
     return units
 
 
-def _by_step(ran: Sequence[_Ran]) -> list[list[_Ran]]:
-    """The runs of each step and matrix cell together, whatever their host."""
+def _by_step(ran: Sequence[_Ran], *, alike: bool = False) -> list[list[_Ran]]:
+    """The runs of one step and matrix cell on all hosts together; with `alike`, if they share limits."""
     same: dict[object, list[_Ran]] = defaultdict(list)
     for each in ran:
         cell = each.cell
         matrix = repr({key: value for key, value in cell.matrix.items() if key != HOST_KEY})
-        same[cell.groups, cell.name, cell.where, matrix].append(each)
+        same[cell.groups, cell.name, cell.where, matrix, each.unjudged if alike else ()].append(each)
     return list(same.values())

@@ -81,4 +81,4 @@ def test_a_stalled_job_restarts_with_a_spare_in_place_of_the_host_that_hung(clus
     (step,) = cluster.clusterctl_json("apply", write(tmp_path, text))["steps"]
     assert (step["hosts"], step["explanation"]) == (["n1", "n4", "n3"], None)
     assert step["replacements"][0]["reason"].startswith("the job hung on it: rank 1 is stopped")
-    assert "the job made no progress for 5.0 s" in step["warnings"][0]
+    assert "the job made no progress for 5.0 s" in " ".join(step["warnings"])

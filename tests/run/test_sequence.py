@@ -146,11 +146,13 @@ def test_spares_among_all_hosts_wait_and_a_group_restarts_on_one(play):
           - name: job
             retries: {count: 2, delay: 0, spares: "n[3-5]"}
             steps:
+              - {name: announce, hosts: n1, run: [id]}
               - {name: prepare, shell: 'touch $DIR/$HOST'}
               - {name: train, shell: 'ls $DIR/$HOST; [ $HOST != n2 ]'}
     """
     ran = play(text, None)
-    assert ran.brief == ["prepare ok n1,n2", "train failed n1,n2"] * 2 + [
+    assert ran.brief == ["announce ok n1", "prepare ok n1,n2", "train failed n1,n2"] * 2 + [
+        "announce ok n1",
         "prepare ok n1,n3",
         "train ok n1,n3",
     ]
