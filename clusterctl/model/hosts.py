@@ -69,7 +69,7 @@ class HostNames:
 
 def short_name(name: str) -> str:
     """Without its domain. An address stays whole."""
-    return name if re.fullmatch(r"[0-9.]+", name) else name.partition(".")[0]
+    return name.partition(".")[0] if name.strip("0123456789.") else name
 
 
 def check_host_count(count: int) -> None:

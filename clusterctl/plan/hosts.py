@@ -122,11 +122,15 @@ class OfflineInventory(Inventory):
         self.slots |= {
             self._spelling[name]: count for name, count in selector.slots.items() if selector.names
         }
-        names = [self._spelling[name] for name in selector.names] or self._all or list(self._hosts)
+        names = (
+            list(dict.fromkeys(self._spelling[name] for name in selector.names))
+            or self._all
+            or list(self._hosts)
+        )
         by_name = {text: each for text, each in selector.without.items() if each.names}
-        if selector.names:
+        if by_name and selector.names:
             names = match(HostSelector(tuple(names), without=by_name), self._hosts)
-        else:  # the cluster may have hosts that we have not heard of
+        elif by_name:  # the cluster may have hosts that we have not heard of
             out = set(
                 map(host_names(self._hosts).find, (name for each in by_name.values() for name in each.names))
             )
@@ -142,6 +146,8 @@ class OfflineInventory(Inventory):
 
     def _learn(self, names: Sequence[str]) -> None:
         """A host goes by its short name, as in a cluster, unless one in another domain shares that."""
+        if self._spelling.keys() >= set(names):
+            return
         full = Counter(short_name(name) for name in {name.lower() for name in names if "." in name})
         known, new = HostNames(list(self._spelling)), dict[str, str]()
         for name in names:
