@@ -28,7 +28,9 @@ else:
     import sweep
 
 CHECK_BYTES = 1 << 20  # copied to the host and compared at a time; it stays in the CPU's cache
-MOST_SLOTS = 256
+MOST_PREPARED = 16384  # calls that are made ready beforehand, which bounds the host memory of a large job
+MOST_COUNTED = 1 << 22  # wrong elements; counting more would take minutes
+ADVICE = " If it only needs longer, raise the limit with args: [-T, SECONDS]."
 memcmp = ctypes.CDLL(None).memcmp
 memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
@@ -99,8 +101,9 @@ class NcclWorker(sweep.Worker):
         size = share * self._shares
         what = f"{self.asked.collective} of {size} bytes"
         source, target = self._addresses(share, in_place)
-        shifts = range(0, self._buffer_bytes - size + 1, size)[: min(iters, MOST_SLOTS)]
-        slots = [self._calls(source + shift, target + shift, count) for shift in shifts]
+        shifts = range(0, self._buffer_bytes - size + 1, size)
+        most = min(iters, max(1, MOST_PREPARED // (2 * self._shares)))
+        slots = [self._calls(source + shift, target + shift, count) for shift in shifts[:most]]
         self._time(slots, 1, what)  # connections are made on first use
         once_s = self._time(slots, 1, what)
         self._time(slots, max(self.asked.warmup - 2, 0), what, once_s)
@@ -111,8 +114,10 @@ class NcclWorker(sweep.Worker):
             self._refill(source, target, share)
             self._time(slots, 1, what)
         self.peers.stage(f"checking the result of {what}")
-        wanted = enumerate(map(self.pattern.period, self.pattern.wanted))
-        return seconds, sum(self._wrong(target + at * share, share, period) for at, period in wanted)
+        wrong = 0
+        for at, block in enumerate(self.pattern.wanted):
+            wrong += self._wrong(target + at * share, share, self.pattern.period(block), MOST_COUNTED - wrong)
+        return seconds, wrong
 
     def _addresses(self, share: int, in_place: bool) -> tuple[int, int]:
         if not in_place:
@@ -164,9 +169,11 @@ class NcclWorker(sweep.Worker):
             self.runtime.copy(address + done, address, min(done, size - done), gpu_libraries.ON_DEVICE)
             done *= 2
 
-    def _wrong(self, address: int, size: int, period: bytes) -> int:
+    def _wrong(self, address: int, size: int, period: bytes, most: int) -> int:
         wrong, got, step = 0, self._pinned, CHECK_BYTES // len(period) * len(period)
         for at in range(0, size, step):
+            if wrong >= most:
+                break
             length = min(step, size - at)
             self.runtime.copy(got, address + at, length, gpu_libraries.TO_HOST)
             # It is right if it starts with the period and then repeats itself.
@@ -202,7 +209,7 @@ def main() -> int:
         except gpu_libraries.LibraryError as error:
             sys.exit(str(error))
         return 0
-    peers, context = rendezvous.Rendezvous(asked.timeout_s), ""
+    peers, context = rendezvous.Rendezvous(asked.timeout_s, ADVICE), ""
     try:
         worker = NcclWorker(asked, peers)
         context = " [{}]".format(", ".join(f"{k} {v}" for k, v in worker.versions.items() if k != "library"))

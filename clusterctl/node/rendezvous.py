@@ -23,17 +23,16 @@ HOSTS_VARIABLE = "CLUSTERCTL_RANK_HOSTS"  # for rank 0: a JSON object of each ho
 TIMEOUT_S = 120.0  # for any one wait
 ROLL_CALL_S = 4.0  # after a deadline, rank 0 waits this long to hear where the others are
 _POLL_S = 0.25
-_LINE_BYTES = 1 << 16
-_ADVICE = "If it only needs longer, raise the limit with args: [-T, SECONDS]."
+_LINE_BYTES = 4096  # of the first line, before we know who sends it
 
 
 class Rendezvous:
     """A thread ends the process when one stage of the work takes too long, so no wait is for ever."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, advice: str = "") -> None:
         self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.find_fault: Callable[[], str | None] = lambda: None  # asked four times a second
-        self.timeout_s = timeout_s
+        self.timeout_s, self._advice = timeout_s, advice
         self._address = os.environ.get("MASTER_ADDR", "127.0.0.1"), int(os.environ.get("MASTER_PORT", 29500))
         counts = json.loads(os.environ.get(HOSTS_VARIABLE, "{}"))
         self._hosts = [host for host, count in counts.items() for _ in range(count)]
@@ -126,7 +125,7 @@ class Rendezvous:
 
     def _receive(self, peer: int) -> Any:
         try:
-            return json.loads(self._peers[peer].readline(_LINE_BYTES))
+            return json.loads(self._peers[peer].readline())
         except (OSError, ValueError):
             self._lost(peer)
 
@@ -143,7 +142,9 @@ class Rendezvous:
                 self.fail(fault)
             number, what, began, allowed_s = self._stage
             if time.monotonic() > began + allowed_s:
-                self.fail(f"no progress for {allowed_s:.0f} s: {self._roll_call(number, what)}. {_ADVICE}")
+                self.fail(
+                    f"no progress for {allowed_s:.0f} s: {self._roll_call(number, what)}.{self._advice}"
+                )
 
     def _roll_call(self, number: int, what: str) -> str:
         """Who is stuck, and where. Rank 0 works it out; the others speak only if rank 0 does not."""

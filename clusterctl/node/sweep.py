@@ -14,6 +14,7 @@ import random
 import socket
 import struct
 import sys
+from array import array
 from functools import reduce
 from typing import Any
 from urllib.parse import quote
@@ -75,7 +76,7 @@ class Pattern:
         self.dtype, self.op, self.ranks = dtype, op if "reduce" in collective else "none", ranks
         self.width = struct.calcsize(DTYPES[dtype][0])
         self.round = 0
-        self._periods: dict[int, list[int]] = {}
+        self._periods: dict[int, array[int]] = {}
         mine, shares = [(rank, 0)], [(rank, peer) for peer in range(ranks)]
         gathered, root = [(peer, 0) for peer in range(ranks)], rank == 0
         layouts: dict[str, tuple[list[tuple[int, int]], list[tuple[int, int]]]] = {
@@ -94,9 +95,9 @@ class Pattern:
     def values(self, block: tuple[int, int]) -> list[int]:
         source, share = block
         if source not in self._periods:
-            self._periods[source] = self._reduced() if source == EVERYONE else self._own(source)
+            self._periods[source] = array("i", self._reduced() if source == EVERYONE else self._own(source))
         period, shift = self._periods[source], (self.round * 389 + share * 97) % PERIOD
-        return period[shift:] + period[:shift]
+        return (period[shift:] + period[:shift]).tolist()
 
     def period(self, block: tuple[int, int]) -> bytes:
         if self.dtype == "bfloat16":  # the upper half of a float32
