@@ -65,21 +65,39 @@ def assess(
     settled = {each.hosts for each in suspects if each.confirmed}
     healthy = case.cleared() - {host for each in suspects if each.kind != "link" for host in each.hosts}
     joined = islands(case.rated("normal", "middling"))
-    strangers = {} if above else _strangers(suspects, whole.trials)
-    untried = {} if above else _untried_groups(set(names) - healthy, uplinks, whole.trials)
+    strangers: dict[str, list[str]] = {}
     if above:
         suspects = whole_leaves(suspects, healthy, above)
     else:
+        strangers = _strangers(suspects, whole.trials)
+        untried = _untried_groups(set(names) - healthy, uplinks, whole.trials)
         # A few slow hosts among very many are unlikely to have a switch to themselves.
         unmet = {host: others for host, others in strangers.items() if 10 * (len(others) + 1) > len(names)}
         suspects = [_unless_a_switch(each, unmet | untried, joined) for each in suspects]
+        strangers |= untried
     suspects += uplinks.suspects.values()
-    suspects.sort(key=lambda each: (not each.confirmed, each.hosts, each.device or ""))
+    found = _diagnosis(samples, names, suspects, healthy, case, whole)
+    notes = (*uplinks.notes, *words.limits(samples, whole.trials, threshold))
+    found = replace(found, notes=(*found.notes, *notes))
+    return Assessment(found, uplinks, bool(above), joined, strangers, settled)
+
+
+def _diagnosis(
+    samples: Sequence[Sample],
+    names: Sequence[str],
+    suspects: Sequence[Suspect],
+    healthy: set[str],
+    case: "_Case",
+    whole: "_Case",
+) -> Diagnosis:
+    """`case` lacks the runs that crossed a slow uplink, and `whole` has them all."""
+    suspects = sorted(suspects, key=lambda each: (not each.confirmed, each.hosts, each.device or ""))
     blamed = {host for each in suspects if each.kind in ("host", "gpu") for host in each.hosts}
     unexplained = case.unexplained or ([] if suspects else _far_behind(whole.trials))
     if unexplained and not case.unexplained:
-        healthy &= {host for each in samples if each.pair not in _pairs(unexplained) for host in each.pair}
-    found = Diagnosis(
+        behind = set(_pairs(unexplained))
+        healthy = healthy & {host for each in samples if each.pair not in behind for host in each.pair}
+    return Diagnosis(
         rounds=max((sample.round for sample in samples), default=0),
         suspects=tuple(suspects),
         failed=_pairs(whole.rated("failed")),
@@ -92,16 +110,13 @@ def assess(
         notes=(
             *words.shared_slots(suspects, case.normal),
             *words.shared_by_links(suspects),
-            *uplinks.notes,
             *words.unexplained(unexplained, case.lone_normal),
             *words.passing(case.passing),
             *words.mild(case.trials, healthy),
             *words.failures(case.trials, case.stray_failures, any(each.curve for each in samples)),
-            *words.limits(samples, whole.trials, threshold),
         ),
         unexplained=_pairs(unexplained),
     )
-    return Assessment(found, uplinks, bool(above), joined, strangers | untried, settled)
 
 
 def _settle(samples: Sequence[Sample], host_count: int, threshold: float) -> "_Case":

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from clusterctl.diagnose.judge import Assessment, assess
@@ -140,14 +140,6 @@ class _Round:
         return bool(self.pairs)
 
     def _choose(self) -> None:
-        # Pairs that each hold one slow host all look alike, so everyone changes partners once; in a small
-        # group, where two pairings can both be unlucky, twice.
-        size, rounds = len(self._place), self._found.rounds
-        opening = rounds < (1 if size == 2 else 3 if size <= _SMALL_GROUP else 2)
-        if size <= _SMALL_GROUP and rounds == USUAL_ROUNDS and not self._found.faulty:  # retests took a turn
-            opening = any(
-                len(+self._met[host]) < min(size - 1, USUAL_ROUNDS) - size % 2 for host in self._place
-            )
         doubtful = self._open_hosts()
         for first, second in self._open_links():
             if first in self._free and second in self._free:
@@ -155,28 +147,31 @@ class _Round:
         if doubtful and self._needs_controls():
             self._pair_up(self._free_healthy(), 1)
         for host in doubtful:
-            self._pair(
-                host,
-                [
-                    other
-                    for other in self._state.strangers.get(host, ())
-                    if other in self._free and other in self._healthy
-                ],
-            )
+            self._pair(host, [each for each in self._free_strangers(host) if each in self._healthy])
             self._pair(host, self._witnesses(host))
         # With too few good partners to go round, two doubtful hosts may yet clear each other.
         self._pair_up([host for host in doubtful if host in self._found.undecided], None, repeats=2)
-        before = len(self.pairs)
-        for host, others in sorted(self._state.strangers.items(), key=lambda each: -len(each[1])):
-            self._pair(host, [other for other in others if other in self._free])
-        self._cross()
-        self.asks_of_switches = len(self.pairs) > before or bool(
-            self._state.strangers or self._open_uplinks()
-        )
-        if opening or self.pairs:
+        strangers = self._state.strangers
+        for host in sorted(strangers, key=lambda host: -len(strangers[host])):
+            self._pair(host, self._free_strangers(host))
+        self._cross(uplinks := self._open_uplinks())
+        self.asks_of_switches = bool(strangers or uplinks)
+        if (opening := self._opening()) or self.pairs:
             for host in sorted(self._blamed):
                 self._pair(host, self._free_healthy())
             self._pair_up(self._free_healthy(), None if opening or self._scattered() else _CONTROLS)
+
+    def _opening(self) -> bool:
+        """Pairs that each hold one slow host all look alike, so everyone changes partners once; in a small
+        group, where two pairings can both be unlucky, twice."""
+        size, rounds = len(self._place), self._found.rounds
+        if size <= _SMALL_GROUP and rounds == USUAL_ROUNDS and not self._found.faulty:  # retests took a turn
+            partners = min(size - 1, USUAL_ROUNDS) - size % 2
+            return any(len(self._met[host]) < partners for host in self._place)
+        return rounds < (1 if size == 2 else 3 if size <= _SMALL_GROUP else 2)
+
+    def _free_strangers(self, host: str) -> list[str]:
+        return [other for other in self._state.strangers.get(host, ()) if other in self._free]
 
     def _free_healthy(self) -> list[str]:
         return [host for host in self._free if host in self._healthy]
@@ -265,37 +260,22 @@ class _Round:
                 found[tuple(hosts)] = tried
         return found
 
-    def _cross(self) -> None:
+    def _cross(self, waiting: Mapping[tuple[str, ...], Counter[Hashable]]) -> None:
         """One pair out of each group a round, since two would slow each other on a thin uplink."""
-        busy = {
-            self._leaf(host)
-            for pair in self.pairs
-            for host in pair
-            if self._known and set(pair) <= self._healthy and crossed(self._above, pair)
-        }
-        waiting = self._open_uplinks()
+        busy: set[Hashable] = set()
         untried = {self._leaf(hosts[0]) for hosts, tried in waiting.items() if not tried}
         for hosts, tried in sorted(waiting.items(), key=lambda each: each[1].total()):
             inside = set(hosts)
-            free = sorted(
-                (host for host in self._free_healthy() if self._leaf(host) not in busy),
-                key=lambda host: self._met[host].total(),
-            )
+            free = [host for host in self._free_healthy() if self._leaf(host) not in busy]
+            free.sort(key=lambda host: self._met[host].total())
             own = next((host for host in free if host in inside), None)
-            if own and (
-                others := [
-                    host for host in free if host not in inside and self._island(host) != self._island(own)
-                ]
-            ):
-                other = min(
-                    others,
-                    key=lambda host: (
-                        tried[self._leaf(host)],
-                        self._met[own][host],
-                        self._behind_slow(host),
-                        self._leaf(host) not in untried,
-                    ),
-                )
+            costs = {
+                host: (tried[leaf], self._met[own][host], self._behind_slow(host), leaf not in untried)
+                for host, leaf in zip(free, map(self._leaf, free), strict=True)
+                if own and host not in inside and self._island(host) != self._island(own)
+            }
+            if own and costs:
+                other = min(costs, key=costs.__getitem__)
                 busy |= {self._leaf(own), self._leaf(other)} if self._known else set()
                 self._take(own, other)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -14,6 +14,9 @@ from clusterctl.model.launch import Rank
 from clusterctl.model.records import Diagnosis, HostOutcome
 from clusterctl.plan.verb import Cell, Done, Runner, Scope, Verb
 from clusterctl.playbook.nodes import Node
+
+if TYPE_CHECKING:
+    from clusterctl.fabric.model import Fabric
 
 
 class DiagnoseSpec(BenchSpec):
@@ -27,6 +30,7 @@ class DiagnoseAction:
     scope: Scope
     bench: Node
     all_pairs: bool
+    fabric: "Fabric | None"
     ranks: Sequence[Rank] = ()
 
     def cell(self, hosts: Sequence[Host], changes: Mapping[str, Any]) -> Cell:
@@ -61,7 +65,7 @@ class DiagnoseAction:
             return Done("skipped", "there are no two like hosts to pair")
         with runner.exclusive(list(hosts)):
             preflight(runner.fleet, list(hosts), force=runner.force)
-            found = examine(bench, groups, self.scope.fabric, DiagnoseOptions(all_pairs=self.all_pairs))
+            found = examine(bench, groups, self.fabric, DiagnoseOptions(all_pairs=self.all_pairs))
         lines = _findings(found)
         if runner.cancel.is_set():
             return Done("failed", "interrupted", diagnosis=found)
@@ -102,7 +106,7 @@ def _fails(found: Diagnosis) -> bool:
 
 def lower(node: Node, scope: Scope) -> DiagnoseAction:
     all_pairs = scope.read(node["all_pairs"], bool) if node.get("all_pairs") else False
-    action = DiagnoseAction(scope, node.without("all_pairs"), all_pairs)
+    action = DiagnoseAction(scope, node.without("all_pairs"), all_pairs, scope.fabric)
     # Mistakes show now, and each host is sent the files that its runs will need.
     for start in range(0, len(scope.hosts), 2):
         action.cell(scope.hosts[start : start + 2], {})

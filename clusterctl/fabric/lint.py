@@ -285,29 +285,27 @@ def _two_leaves(fabric: Fabric) -> Iterator[CablingFault]:
             yield _fault("two-leaves", "warning", [host, *leaves], message)
 
 
-def _changes(fabric: Fabric, older: Fabric) -> Iterator[CablingFault]:
-    """Ends are matched by GUID where both dumps have them, so that a new name is no change."""
-    both = (*fabric.cables, *older.cables)
-    by_guid = {
-        kind: all(end.guid for each in both for end in (each.switch, each.peer) if isinstance(end, kind))
-        for kind in (Switch, NicPort)
-    }
+def _by_ends(fabrics: Sequence[Fabric]) -> list[dict[frozenset[Hashable], Cable]]:
+    """Each one's cables. Ends are known by GUID where all have one, so that a new name is no change."""
+    nodes = [node for fabric in fabrics for node in fabric.graph]
+    by_guid = {kind: all(each.guid for each in nodes if isinstance(each, kind)) for kind in (Switch, NicPort)}
+
+    def identity(node: Switch | NicPort, cable: Cable) -> Hashable:
+        if by_guid[type(node)]:
+            return node.guid
+        if isinstance(node, Switch):
+            return node.name
+        return (node.host, node.rail) if node.host else (cable.switch.name, cable.port)
 
     def ends(cable: Cable) -> frozenset[Hashable]:
-        def identity(node: Switch | NicPort) -> Hashable:
-            if by_guid[type(node)]:
-                return node.guid
-            return (
-                node.name
-                if isinstance(node, Switch)
-                else (node.host, node.rail)
-                if node.host
-                else (cable.switch.name, cable.port)
-            )
+        far, near = identity(cable.peer, cable), identity(cable.switch, cable)
+        return frozenset({(far, cable.peer_port), (near, cable.port)})
 
-        return frozenset({(identity(cable.peer), cable.peer_port), (identity(cable.switch), cable.port)})
+    return [{ends(cable): fabric.upward(cable) for cable in fabric.cables} for fabric in fabrics]
 
-    now, then = ({ends(cable): each.upward(cable) for cable in each.cables} for each in (fabric, older))
+
+def _changes(fabric: Fabric, older: Fabric) -> Iterator[CablingFault]:
+    now, then = _by_ends([fabric, older])
     added = {key: cable for key, cable in now.items() if key not in then}
     by_end = {end: key for key in added for end in key}
     for key, old in then.items():

@@ -16,7 +16,7 @@ _KINDS = {"switchname": "switch", "blockname": "block", "ringname": "ring"}
 _YAML_KINDS = {"tree": ("switches", "switch"), "block": ("blocks", "block"), "ring": ("rings", "ring")}
 
 
-class _Entry(NamedTuple):
+class _Listing(NamedTuple):
     where: str
     kind: str  # switch, block or ring
     name: str
@@ -39,7 +39,7 @@ def read_conf(text: str, source: str) -> Fabric:
             nodes, children = (values.get(name, "").replace("(null)", "") for name in ("nodes", "switches"))
             if not values[key] or not all(equals for _, equals, _ in pairs):
                 raise InputError("expected only NAME=VALUE words", where=where)
-            entries.append(_Entry(where, _KINDS[key], values[key], nodes, children))
+            entries.append(_Listing(where, _KINDS[key], values[key], nodes, children))
         elif key in ("nodes", "switches") or (
             entries and key != "blocksizes" and re.match("switch|block", key)
         ):
@@ -68,7 +68,7 @@ def read_yaml(text: str, source: str) -> Fabric:
     return _fabric(entries, source)
 
 
-def _yaml_entries(topologies: Sequence[Any], kind: str, source: str) -> Iterator[_Entry]:
+def _yaml_entries(topologies: Sequence[Any], kind: str, source: str) -> Iterator[_Listing]:
     members, key = _YAML_KINDS[kind]
     for topology in [each for each in topologies if kind in each][:1]:
         for each in topology[kind][members]:
@@ -76,10 +76,10 @@ def _yaml_entries(topologies: Sequence[Any], kind: str, source: str) -> Iterator
             nodes, children = (
                 value.strip() if isinstance(value, str) else ",".join(value) for value in lists
             )
-            yield _Entry(source, key, each[key].strip(), nodes, children)
+            yield _Listing(source, key, each[key].strip(), nodes, children)
 
 
-def _fabric(entries: Sequence[_Entry], source: str) -> Fabric:
+def _fabric(entries: Sequence[_Listing], source: str) -> Fabric:
     """Slurm names hosts and not their NICs. Without a tree, each block or ring stands for a leaf."""
     tree = [each for each in entries if each.kind == "switch"] or entries
     if tree and not (tree[-1].nodes or tree[-1].children):
@@ -115,7 +115,7 @@ def _fabric(entries: Sequence[_Entry], source: str) -> Fabric:
     return Fabric(source, cables, {host: each.name for each in blocks for host in _names(each.nodes, each)})
 
 
-def _names(hostlist: str, entry: _Entry) -> list[str]:
+def _names(hostlist: str, entry: _Listing) -> list[str]:
     try:
         return expand_hosts(hostlist) if hostlist else []
     except InputError as error:

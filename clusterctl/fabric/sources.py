@@ -176,7 +176,11 @@ def locate(file: Path | None, hosts: Sequence[Host], cabling: Mapping[str, HostC
         found = [read_fabric(file)]
     else:
         seen = from_lldp({host: own.neighbours for host, own in cabling.items()})
-        found = [each for each in (seen, from_slurm() if cabling else None, labelled) if each]
+        found = [seen, labelled]
+        try:
+            found[1:1] = filter(None, [from_slurm() if cabling else None])
+        except InputError as error:  # nobody named that file, so it must not stop a run
+            found = [replace(each, notes=(f"Slurm's topology was not used: {error}",)) for each in found]
     found = [each.as_named_by(names, owners) for each in found]
     best = max(found, key=lambda each: len(each.hosts.keys() & names))
     domains = {host: domain for each in (*found, labelled) for host, domain in each.domains.items()}

@@ -52,7 +52,7 @@ class Workload:
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class CellSetting:
     name: str
     matrix: Mapping[str, Any]
     env: Mapping[str, str | None] = field(default_factory=dict)  # what differs from the defaults; None unsets
@@ -72,9 +72,9 @@ class Tuned:
     step: str
     job: Workload
     defaults: Mapping[str, Any] | None  # the cell that the user named
-    settings: Sequence[Setting]
+    settings: Sequence[CellSetting]
     tuning: Tuning
-    chosen: Setting | None = None  # the one in the env file
+    chosen: CellSetting | None = None  # the one in the env file
     for_nccl: bool = False  # whether the tuner file is of any use
     paths: Mapping[str, Path] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
@@ -149,7 +149,7 @@ def env_choice(found: Tuning, size_bytes: int | None = None) -> int | None:
     return max(totals, key=totals.__getitem__, default=None)
 
 
-def env_file(found: Tuning, settings: Sequence[Setting], job: Workload, chosen: int | None) -> Export:
+def env_file(found: Tuning, settings: Sequence[CellSetting], job: Workload, chosen: int | None) -> Export:
     lines = [_comment(f"{job.collective} on {job.ranks} ranks, from clusterctl tune")]
     lines += [_comment(_claim(each, settings)) for each in found.ranges]
     if chosen is None:
@@ -203,7 +203,7 @@ def _other_sizes(found: Tuning, chosen: int, name: str) -> Iterator[str]:
         yield f"the env file applies to every size, and {name} did not run {size_range(untried)}"
 
 
-def tuner_csv(found: Tuning, settings: Sequence[Setting], job: Workload) -> Export:
+def tuner_csv(found: Tuning, settings: Sequence[CellSetting], job: Workload) -> Export:
     """A range reaches up to the next one, and the ends go no further than was measured.
 
     nNodes is -1, which matches any: NCCL counts NVLink domains there, not hosts.
@@ -235,7 +235,7 @@ def tuner_csv(found: Tuning, settings: Sequence[Setting], job: Workload) -> Expo
     return Export("\n".join([*lines, *map(_comment, advice), ""]), (*warnings, *advice))
 
 
-def _choice(setting: Setting, job: Workload) -> tuple[str, str, int]:
+def _choice(setting: CellSetting, job: Workload) -> tuple[str, str, int]:
     """A row's algorithm, protocol and channels. A row that says less than the winner is not the winner."""
     env = setting.whole_env
     algorithm = _spelling(_applied(env.get("NCCL_ALGO", ""), job), _ALGORITHMS, "NCCL_ALGO")
@@ -257,7 +257,7 @@ def _spelling(value: str | None, words: Sequence[str], what: str) -> str:
     raise ValueError(f"{what} must be one of {', '.join(words)}, and is {value or 'not set'}")
 
 
-def _claim(each: Range, settings: Sequence[Setting]) -> str:
+def _claim(each: Range, settings: Sequence[CellSetting]) -> str:
     if each.gain is None:
         return f"{size_range(each.sizes)}: nothing beats the defaults"
     return f"{size_range(each.sizes)}: {each.gain.value:+.1%} with {settings[each.setting].name}"

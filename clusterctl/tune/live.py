@@ -20,7 +20,7 @@ from clusterctl.playbook.nodes import Node
 from clusterctl.playbook.templates import as_text
 from clusterctl.run.listener import Listener
 from clusterctl.run.run import Options, Run, open_run
-from clusterctl.tune.export import Setting, Tuned, Workload
+from clusterctl.tune.export import CellSetting, Tuned, Workload
 from clusterctl.tune.search import DEFAULTS, MIN_GAIN, REPEATS, Phase, Times, search
 
 _BY_ENTRY = ("env", "limits")
@@ -69,7 +69,7 @@ def tune(playbook: Playbook, options: Options, method: TuneOptions, listener: Li
 
 def _plan(
     planner: Planner, placed: Placed, default: Sequence[str]
-) -> tuple[dict[str, Any] | None, dict[int, Cell], list[Setting]]:
+) -> tuple[dict[str, Any] | None, dict[int, Cell], list[CellSetting]]:
     matrices = planner.matrix(placed)
     if matrices == [{}]:
         raise placed.step.error(
@@ -87,7 +87,7 @@ def _plan(
 
 class _Trials:
     def __init__(
-        self, run: Run, cells: Mapping[int, Cell], settings: Sequence[Setting], listener: Listener
+        self, run: Run, cells: Mapping[int, Cell], settings: Sequence[CellSetting], listener: Listener
     ) -> None:
         self.model: Result | None = None  # the defaults' first result, which every other must resemble
         self._run = run
@@ -196,13 +196,13 @@ def plan_defaults(planner: Planner, placed: Placed, keys: Collection[str]) -> Ce
     return replace(cell, matrix=placed.frame.matrix)
 
 
-def describe(placed: Placed, cell: Cell, defaults: Cell, keys: Collection[str]) -> Setting:
+def describe(placed: Placed, cell: Cell, defaults: Cell, keys: Collection[str]) -> CellSetting:
     """A cell's matrix values, and as much of its difference from the defaults as variables can carry."""
     matrix = {key: cell.matrix[key] for key in keys}
     name = " ".join(f"{key}={as_text(value)}" for key, value in matrix.items())
     ours, theirs = (each.action.ranks if each.action else () for each in (cell, defaults))
     if len(ours) != len(theirs) or not ours:
-        return Setting(name, matrix, beyond_env=("ranks",))
+        return CellSetting(name, matrix, beyond_env=("ranks",))
     pairs = list(zip(ours, theirs, strict=True))
     # A command also differs by its sizes, which are no setting.
     tuned_command = any(
@@ -223,4 +223,4 @@ def describe(placed: Placed, cell: Cell, defaults: Cell, keys: Collection[str]) 
             env[key] = shared.get(key)
         else:
             beyond.append(key)
-    return Setting(name, matrix, env, shared, tuple(beyond))
+    return CellSetting(name, matrix, env, shared, tuple(beyond))

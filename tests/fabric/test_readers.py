@@ -277,6 +277,8 @@ def test_the_source_that_places_the_most_hosts_wins(tmp_path, monkeypatch):
     (tmp_path / "topology.conf").write_text(CONF)
     fabric = locate(None, hosts, cabling)
     assert (fabric.source, fabric.domains["n1"]) == (str(tmp_path / "topology.conf"), "x")
+    (tmp_path / "topology.conf").write_text(CONF + "SwitchName=a Nodes=n9")
+    assert "a is defined twice" in locate(None, hosts, cabling).notes[0]
     assert locate(None, [Host("z", "")], cabling) is None
 
 

@@ -8,7 +8,7 @@ import pytest
 from clusterctl.bench.compare import critical, tail
 from clusterctl.model.errors import WorkError
 from clusterctl.model.result import Result
-from clusterctl.tune.export import Setting, Workload, env_choice, env_file, tuner_csv
+from clusterctl.tune.export import CellSetting, Workload, env_choice, env_file, tuner_csv
 from clusterctl.tune.search import DEFAULTS, Gain, Range, Tuning, search
 from tests.diagnose.simulation import Landscape, false_claims, tuning_trials
 
@@ -106,7 +106,7 @@ def test_a_run_of_the_defaults_that_was_cut_short_is_made_again():
 
 
 def setting(beyond=(), **env):
-    return Setting("x=1", {"x": 1}, env, {name: value for name, value in env.items() if value}, beyond)
+    return CellSetting("x=1", {"x": 1}, env, {name: value for name, value in env.items() if value}, beyond)
 
 
 def won(profile=None):
@@ -115,7 +115,7 @@ def won(profile=None):
 
 def test_the_env_file_keeps_text_as_text(tmp_path):
     value = "a b'\"$(touch made)`touch made`\n\\ 环"
-    odd = Setting("x=\ntouch made", {}, {"ODD": value, "GONE": None, "a;touch${IFS}made": "1"})
+    odd = CellSetting("x=\ntouch made", {}, {"ODD": value, "GONE": None, "a;touch${IFS}made": "1"})
     export = env_file(won(), [odd], JOB, 0)
     (tmp_path / "env").write_text(export.text, encoding="utf-8")
     script = 'GONE=1; . ./env; printf %s "$ODD${GONE-}"'
@@ -200,5 +200,5 @@ def test_the_tuner_file_has_no_row_that_the_plugin_would_misread(winner, job, wh
 
 
 def test_no_line_of_the_tuner_file_overflows_the_plugins_buffer():
-    text = tuner_csv(won(), [Setting("名" * 300, {})], JOB).text
+    text = tuner_csv(won(), [CellSetting("名" * 300, {})], JOB).text
     assert max(len(line.encode()) for line in text.splitlines()) < 255
