@@ -10,7 +10,7 @@ from clusterctl import topology
 from clusterctl.diagnose import words
 from clusterctl.diagnose.levels import Pair, Sample, relative_speed
 from clusterctl.diagnose.pairs import PairBench
-from clusterctl.diagnose.switches import Above, crossed
+from clusterctl.diagnose.switches import Above, crossed, switches_of
 from clusterctl.fabric.model import Fabric
 from clusterctl.model.records import Diagnosis, Suspect
 from clusterctl.topology import Machine
@@ -154,7 +154,7 @@ class Narrowing:
         try:
             layout = _layout(bench, host, team)
             parts = [suspect]
-            if len(layout.lanes) > 1 and (suspect.kind == "host" or "," in (suspect.device or "")):
+            if len(layout.lanes) > 1 and (suspect.kind == "host" or switches_of(suspect, self.fabric)[1:]):
                 bench.say(f"{host}: trying each GPU and rail alone, with {team[0]}")
                 bench.progress(f"inside {host}")
                 parts = narrow(suspect, layout, lambda lane: _loss(bench, pair, team, lane), self.threshold)
@@ -172,7 +172,7 @@ class Narrowing:
             for part in parts
             if part.kind == "nic"
             and part.device
-            and leaf_of.get(part.device) in (group.device or "").split(",")
+            and leaf_of.get(part.device) in switches_of(group, self.fabric)
         ]
         return leaves or [part for part in parts if part.kind == "switch"] or [group]
 

@@ -59,7 +59,7 @@ def with_fabric(found: Diagnosis, fabric: Fabric | None, hosts: Collection[str])
     faults = lint(fabric)
 
     def explained(suspect: Suspect) -> Suspect:
-        parts = (suspect.device or "").split(",") if suspect.kind == "switch" else suspect.hosts
+        parts = switches_of(suspect, fabric) if suspect.kind == "switch" else suspect.hosts
         lines = [f"in the fabric: {each.message}" for each in faults if each.parts[0] in parts]
         return replace(suspect, evidence=(*suspect.evidence, *lines[:4]))
 
@@ -67,6 +67,13 @@ def with_fabric(found: Diagnosis, fabric: Fabric | None, hosts: Collection[str])
     notes = [f"the fabric from {fabric.source} does not have {fold(unknown)}"] * bool(unknown)
     notes += [f"`clusterctl fabric lint` has {plural(len(faults), 'finding')} for this fabric"] * bool(faults)
     return replace(found, suspects=tuple(map(explained, found.suspects)), notes=(*found.notes, *notes))
+
+
+def switches_of(suspect: Suspect, fabric: Fabric | None) -> list[str]:
+    """The one switch that a suspect names, or each of its group."""
+    groups = fabric.above.get(suspect.hosts[0], ()) if fabric else ()
+    names = [switch.name for group in groups if group.name == suspect.device for switch in group.switches]
+    return names or [suspect.device or ""]
 
 
 def crossed(above: Above, pair: Pair) -> list[HostGroup]:

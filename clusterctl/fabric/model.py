@@ -28,6 +28,7 @@ LANE_GBPS = {
     "NDR": 100,
     "XDR": 200,
 }
+_MOST_RAILS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +189,7 @@ class Fabric:
         size = Counter(leaf for leaves in used.values() for leaf in leaves)
         shared: Counter[tuple[Switch, Switch]] = Counter()
         for leaves, count in Counter(map(frozenset, used.values())).items():
-            shared.update(dict.fromkeys(combinations(sorted(leaves, key=id), 2), count))
+            shared.update(dict.fromkeys(combinations(sorted(leaves, key=id)[:_MOST_RAILS], 2), count))
         joined = UnionFind(self.leaves)
         for (first, second), count in shared.items():
             if 2 * count > max(size[first], size[second]):

@@ -111,8 +111,18 @@ def _fabric(entries: Sequence[_Listing], source: str) -> Fabric:
         networkx.DiGraph((each.switch, each.peer) for each in cables if isinstance(each.peer, Switch))
     ):
         raise InputError("a switch is listed below itself", where=source)
-    blocks = [each for each in entries if each.kind == "block"]
-    return Fabric(source, cables, {host: each.name for each in blocks for host in _names(each.nodes, each)})
+    return Fabric(source, cables, _domains(entries))
+
+
+def _domains(entries: Sequence[_Listing]) -> dict[str, str]:
+    domains: dict[str, str] = {}
+    listed = 0
+    for entry in (each for each in entries if each.kind == "block"):
+        hosts = _names(entry.nodes, entry)
+        if (listed := listed + len(hosts)) > MAX_HOSTS:
+            raise InputError(f"the blocks pass the limit of {MAX_HOSTS} hosts", where=entry.where)
+        domains |= dict.fromkeys(hosts, entry.name)
+    return domains
 
 
 def _names(hostlist: str, entry: _Listing) -> list[str]:

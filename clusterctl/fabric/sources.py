@@ -34,13 +34,13 @@ DOMAIN_LABELS = (
     "accelerator.topograph.run/domain",
     "network.topology.nvidia.com/accelerator",
 )
-# The first line that matches decides.
+# The first pattern that is found decides.
 _READERS = (
-    (r'(?:switch|ca|hca)\s+\d+\s+"[SH]-', infiniband.read_ibnetdiscover),
-    (r"(?:SW|CA)\s+\d+\s+\d+\s+0x", infiniband.read_ports),
-    (r"[^=\n]{0,300}\] ==\(", infiniband.read_iblinkinfo),
-    (r"(?:switch|block|ring)name\s*=", slurm.read_conf),
-    (r"-\s+topology\s*:", slurm.read_yaml),
+    (r'^[ \t]*+(?:switch|ca|hca)\s+\d+\s+"[SH]-', infiniband.read_ibnetdiscover),
+    (r"^[ \t]*+(?:SW|CA)\s+\d+\s+\d+\s+0x", infiniband.read_ports),
+    (r"\] ==\(", infiniband.read_iblinkinfo),
+    (r"^[ \t]*+(?:switch|block|ring)name\s*=", slurm.read_conf),
+    (r"^[ \t]*+-\s+topology\s*:", slurm.read_yaml),
 )
 _KINDS = (
     "give the output of ibnetdiscover, iblinkinfo, `lldpctl -f json0` or `kubectl get nodes -o json`, "
@@ -73,7 +73,7 @@ def parse_fabric(text: str, source: str) -> Fabric:
             hint="to compare two dumps, use `fabric lint NEW --since OLD`",
         )
     for pattern, reader in _READERS:
-        if re.search(rf"(?im)^[ \t]{{0,80}}{pattern}", text):
+        if re.search(pattern, text, re.IGNORECASE | re.MULTILINE):
             return reader(text, source)
     if not re.search(r"(?m)^\{", text):
         raise InputError("this is not a fabric description", where=source, hint=_KINDS)
