@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from clusterctl.fleet.files import copying, disk, fetching, transfer
 from clusterctl.fleet.files.copying import Copied
@@ -61,10 +61,12 @@ class FetchSpec(Spec):
         fetching.MAX_SIZE_BYTES, description="The most to take from one host. Default: 1G."
     )
 
-    @model_validator(mode="before")
-    @classmethod
-    def _files_alone(cls, value: Any) -> Any:
-        return value if isinstance(value, dict) else {"files": value}
+
+def _files_alone(value: Any) -> Any:
+    return value if isinstance(value, dict) else {"files": value}
+
+
+Fetch = Annotated[FetchSpec, BeforeValidator(_files_alone, json_schema_input_type=FetchSpec | Texts)]
 
 
 def _command(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -148,7 +150,7 @@ class FetchAction:
 
     def __init__(self, node: Node, scope: Scope) -> None:
         folders = _folders(scope)
-        specs = {host.name: scope.read(node, FetchSpec, host) for host in scope.hosts}
+        specs = {host.name: scope.read(node, Fetch, host) for host in scope.hosts}
         self._wanted = {host: (folders[host], spec.files) for host, spec in specs.items()}
         self._spec = specs[scope.hosts[0].name]
         # The cells of a matrix fetch the same names, and must not overwrite each other.
@@ -231,4 +233,4 @@ def _read_script(node: Node, scope: Scope, name: str) -> bytes:
 
 COPY = Verb(CopySpec, CopyAction, "Copy a file or folder to each host, unless it is there already.")
 SCRIPT = Verb(Script, _script, "Send a script from the controller and run it. A list gives it arguments.")
-FETCH = Verb(FetchSpec, FetchAction, "Copy files from each host into the stored run.")
+FETCH = Verb(Fetch, FetchAction, "Copy files from each host into the stored run.")

@@ -21,7 +21,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,11 +34,12 @@ from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError, UnreachableError
 from clusterctl.model.hosts import fold
 from clusterctl.model.launch import Launch, Outcome
+from clusterctl.playbook.hosts import parse_hosts
 
 TASKS_LABEL = "slurm_tasks"  # how many tasks the job asked for on a host
 START_TIMEOUT_S = 300
 STOP_TIMEOUT_S = 30
-SQUEUE_TIMEOUT_S = 10
+ASK_TIMEOUT_S = 10
 
 _MARK = "clusterctl-node "
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # such as the shell that salloc starts on the first node
@@ -59,7 +60,7 @@ _SRUN_FLAGS = (
 # srun would apply these to our one task a node, and give it a single rank's share or another's stdout.
 _FOR_SRUN = re.compile(
     r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS_PER_\w+|\w+_BIND\w*|HINT|EXACT|EXCLUSIVE|DISTRIBUTION|LABELIO"
-    r"|STD\w+MODE|OUTPUT|ERROR|INPUT)"
+    r"|GPUS|GPUS_PER_SOCKET|STD\w+MODE|OUTPUT|ERROR|INPUT)"
 )
 _FOR_RANKS = re.compile(r"SLURM_(\w+_PER_TASK|JOB_NAME)")  # as the job has them, and not our step
 _MPI_SHARED_MEMORY = re.compile(
@@ -73,6 +74,7 @@ _ENDINGS = {
     "PREEMPTED": "it was preempted",
 }
 _ALIVE = ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED")
+_warnings: list[str] = []  # for the first launch to report
 _jobs_used: dict[str, str | None] = {}  # by this process, each with why Slurm ended it
 
 
@@ -101,21 +103,31 @@ class SrunStep:
         self._count, self._job = count, os.environ["SLURM_JOB_ID"]
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._complaints: list[str] = []
+        flags = [f"--nodes={count}", f"--ntasks={count}", *_SRUN_FLAGS]
+        details = _ask("scontrol", "--details", "--oneliner", "show", "job", self._job)
+        if (gpus := gpu_counts(self._job, details)) and (fewest := min(gpus)):
+            flags.append(f"--gpus-per-node={fewest}")  # Slurm refuses more than the smallest node has
+        if len(gpus) > 1:
+            _warnings[:] = [
+                f"the Slurm job has {min(gpus)} to {max(gpus)} GPUs on each node, and not all can be used; "
+                "ask for them with --gpus-per-node"
+            ]
         program = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve()"
-        task = [sys.executable, "-P", "-c", program, str(client.PACKAGE.parent)]
         self._srun = subprocess.Popen(
-            ["srun", f"--nodes={count}", f"--ntasks={count}", *_SRUN_FLAGS, *task],
+            ["srun", *flags, sys.executable, "-P", "-c", program, str(client.PACKAGE.parent)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env={name: value for name, value in os.environ.items() if not _FOR_SRUN.fullmatch(name)},
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
-        threading.Thread(target=self._read, name="srun", daemon=True).start()
+        assert self._srun.stdin
+        self._orders = self._srun.stdin
+        threading.Thread(target=self._read, args=[self._srun.stdout], name="srun", daemon=True).start()
 
     def head_ip(self) -> str:
         """This host's address as the nodes see it, whatever Slurm calls them."""
-        seen = Counter(each["controller"] for each in self._hear_all())
+        seen = Counter(str(each["controller"]) for each in self._hear_all())
         _jobs_used.setdefault(self._job, None)
         usable = [
             ip for ip, _ in seen.most_common() if ip and not network.is_loopback(ip) and network.can_bind(ip)
@@ -126,26 +138,23 @@ class SrunStep:
 
     def join(self, address: str, token: str) -> None:
         """Returns once every node is a member."""
-        assert self._srun.stdin
         env = {name: value for name, value in os.environ.items() if _FOR_RANKS.fullmatch(name)}
         order = {"address": address, "token": token, "env": env, "tasks": tasks_per_node(os.environ)}
         with contextlib.suppress(BrokenPipeError):  # what srun said tells why
-            self._srun.stdin.write(json.dumps(order).encode() + b"\n")
-            self._srun.stdin.flush()
+            self._orders.write(json.dumps(order).encode() + b"\n")
+            self._orders.flush()
         self._hear_all()
 
     def close(self) -> None:
-        assert self._srun.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._srun.stdin.close()
+            self._orders.close()
         try:
             self._srun.wait(STOP_TIMEOUT_S)
         except subprocess.TimeoutExpired:
-            self._srun.terminate()  # srun then kills its tasks
+            self._srun.terminate()  # it then kills its tasks
 
-    def _read(self) -> None:
-        assert self._srun.stdout
-        for line in self._srun.stdout:
+    def _read(self, output: Iterable[bytes]) -> None:
+        for line in output:
             self._lines.put(line.decode(errors="replace").rstrip())
         self._lines.put(None)
 
@@ -176,12 +185,37 @@ class SrunStep:
         return UnreachableError("\n  | ".join(lines), hint=_HINT)
 
 
-def tasks_per_node(env: Mapping[str, str]) -> list[int]:
+def _ask(*argv: str) -> str:
+    """What one of Slurm's commands prints, without the user's settings for it. Empty if it fails."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(f"{argv[0].upper()}_")}
+    try:
+        done = subprocess.run(argv, capture_output=True, env=env, timeout=ASK_TIMEOUT_S, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace")
+
+
+def gpu_counts(job: str, details: str) -> set[int]:
+    """How many GPUs the job's nodes have, from scontrol. Empty where a step gets them all by default.
+
+    It gets only some if the job asked for them by the task or in total.
+    """
+    line = next((each for each in details.splitlines() if each.startswith(f"JobId={job} ")), "")
+    if not re.search(r" TresPer(Job|Task|Socket)=\S*gpu| NtasksPerTRES=[1-9]", line):
+        return set()
+    return {
+        sum(map(int, re.findall(r"\bgpu:(?:[^:(,]+:)?(\d+)\(", gres)))
+        for gres in re.findall(r"\sNodes=\S+ CPU_IDs=\S+ Mem=\S+ GRES=(\S*)", line)
+    }
+
+
+def tasks_per_node(env: Mapping[str, str]) -> dict[str, int]:
     """From a list such as 8(x3),4. Empty unless the job asked for tasks: Slurm would count its CPUs."""
     if not ("SLURM_NTASKS" in env or "SLURM_NTASKS_PER_NODE" in env):
-        return []
+        return {}
     runs = re.findall(r"(\d{1,6})(?:\(x(\d{1,6})\))?", env.get("SLURM_TASKS_PER_NODE", ""))
-    return [int(count) for count, times in runs for _ in range(int(times or 1))]
+    counts = (int(count) for count, times in runs for _ in range(int(times or 1)))
+    return dict(zip(parse_hosts(env["SLURM_JOB_NODELIST"]).names, counts, strict=False))
 
 
 def serve() -> None:
@@ -201,11 +235,11 @@ def serve() -> None:
     tell(controller=os.environ.get("SLURM_LAUNCH_NODE_IPADDR", ""))
     if not (line := sys.stdin.readline()):
         return
-    order, index = json.loads(line), int(os.environ["SLURM_NODEID"])
+    order = json.loads(line)
     os.environ.update(order["env"])
     labels = {members.CODE_LABEL: client.code_digest(), "slurm_node": name}
-    if order["tasks"][index:]:
-        labels[TASKS_LABEL] = str(order["tasks"][index])
+    if name in order["tasks"]:
+        labels[TASKS_LABEL] = str(order["tasks"][name])
     try:
         ip = network.own_ip(None, order["address"].partition(":")[0])
         with temporary_node(order["token"], NodeSpec(ip, labels, temporary=True)) as node:
@@ -281,6 +315,8 @@ def with_rank_variables(launch: Launch) -> Launch:
 
 def judged(outcome: Outcome, cancel: threading.Event) -> Outcome:
     """Slurm signals ranks, agents and the controller in any order. No host is to blame for what follows."""
+    while _warnings:
+        outcome = replace(outcome, warnings=(*outcome.warnings, _warnings.pop()))
     if outcome.ok or not (why := ending()):
         return outcome
     cancel.set()
@@ -292,13 +328,10 @@ def ending() -> str | None:
     """Why Slurm has ended the job in which this runs; None while it goes on, and outside a job."""
     if not (job := os.environ.get("SLURM_JOB_ID")) or _jobs_used.get(job):
         return _jobs_used.get(job or "")
-    argv = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r"]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    try:
-        said = subprocess.run(argv, capture_output=True, env=env, timeout=SQUEUE_TIMEOUT_S, check=True).stdout
-        state, reason, *_ = said.decode(errors="replace").split()
-    except (OSError, subprocess.SubprocessError, ValueError):
+    if not (said := _ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%A %T %r")):
         return None
+    rows = (line.split(maxsplit=2) for line in said.splitlines())  # an array's first id lists all of its jobs
+    _, state, reason = next((row for row in rows if row[:1] == [job] and row[2:]), (job, "RUNNING", ""))
     # A shell may have kept the variables of a job that ended long ago.
     if state == "COMPLETING" or (job in _jobs_used and state not in _ALIVE):
         why = _ENDINGS.get(reason) or _ENDINGS.get(state) or "it was cancelled"

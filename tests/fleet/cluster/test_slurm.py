@@ -80,10 +80,17 @@ def test_from_a_login_node_ranks_stay_within_the_jobs_cpus_and_gpus(slurm):
     path = playbook(slurm, {"name": "show", "ranks": {"per_host": "slots"}, "shell": show})
     wait_until(lambda: slurm.states()[1][0] == "mixed")
     flags = ["-wgpu[2-3]", "--ntasks=3", "--cpus-per-task=1", "--gpus-per-task=1"]
-    slurm.run("n1", [*words, "salloc", *flags, "clusterctl", "apply", path], **options)
+    done = slurm.run("n1", [*words, "salloc", *flags, "clusterctl", "apply", path], **options)
     slurm.run("n1", ["scancel", other])
-    assert taken(slurm) == ["n2 1 1 1", "n3 0 0,1 1", "n3 1 0,1 1"]
+    assert taken(slurm) == ["n2 1 1 1", "n3 0 0 1", "n3 1 0 1"]
+    assert "has 1 to 2 GPUs on each node" in done.stdout
     nothing_is_left(slurm)
+
+
+@pytest.mark.parametrize("flags", ["--gpus=4", "--ntasks-per-node=2 --gpus-per-task=1"])
+def test_each_node_has_all_of_the_jobs_gpus(slurm, flags):
+    job = slurm.sbatch("-N2", *flags.split(), "--wrap", "clusterctl exec printenv CUDA_VISIBLE_DEVICES")
+    assert slurm.finish(job) == ("COMPLETED", "n[1-2] | 0,1\n")
 
 
 def test_hosts_still_choose_and_a_task_of_srun_stays_on_its_own_host(slurm):
