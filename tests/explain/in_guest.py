@@ -1,5 +1,6 @@
 """Inside the QEMU guest: start ranks as the guard does, under Yama scope 1, and read their stacks."""
 
+import ctypes
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ from clusterctl.fleet.agent.evidence import JobEvidence
 from clusterctl.node.child import Child
 
 SLEEPER = "import os, time\ndef load_batch():\n os.write(1, b'!')\n time.sleep(600)\nload_batch()"
-NOBODY = 65534
+PR_CAPBSET_DROP, CAP_SYS_PTRACE = 24, 19
 RANKS = {
     "itself": [sys.executable, "-S", "-c", SLEEPER],
     "exec": ["sh", "-c", 'exec "$@"', "sh", sys.executable, "-S", "-c", SLEEPER],
@@ -36,8 +37,7 @@ def look(name, argv):
 def main():
     Path("/proc/sys/kernel/yama/ptrace_scope").write_text("1")
     with Path("/mnt/stacks.json").open("w") as out:
-        os.setgid(NOBODY)
-        os.setuid(NOBODY)
+        ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_SYS_PTRACE, 0, 0, 0)  # py-spy runs as any user's would
         collect._SPY_TIMEOUT_S = 200  # the guest's CPU is emulated
         json.dump({name: look(name, argv) for name, argv in RANKS.items()}, out)
 
