@@ -1,12 +1,13 @@
 """A training loop whose faults are switched on by files: python job.py BACKEND FOLDER.
 
-FOLDER/KIND-RANK makes that rank sleep in its loader (asleep), call another collective (other), or raise
-(raise). FOLDER/pause holds the seconds between steps, `quiet` silences rank 0, and `done` ends the job.
+FOLDER/KIND-RANK makes that rank sleep in its loader (asleep) or call another collective (other).
+FOLDER/pause holds the seconds between steps, `quiet` silences rank 0, and `done` ends the job.
 """
 
 import os
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 BACKEND, FOLDER = sys.argv[1], Path(sys.argv[2])
@@ -30,7 +31,7 @@ else:
     RANK = int(os.environ["RANK"])
     if BACKEND == "nccl":  # NCCL lets ranks share a GPU when it takes them for different hosts
         os.environ |= {"NCCL_HOSTID": f"host-{RANK}", "NCCL_SOCKET_IFNAME": "lo"}
-    dist.init_process_group(BACKEND)
+    dist.init_process_group(BACKEND, timeout=timedelta(seconds=int(os.environ.get("PATIENCE_S", 600))))
 
     def communicate(value, other):
         data = torch.full((1024,), value, device="cuda" if BACKEND == "nccl" else "cpu")
@@ -46,8 +47,6 @@ def fault(kind):
 
 
 def load_batch():
-    if fault("raise"):
-        raise ValueError("the shard is empty")
     while fault("asleep"):
         (FOLDER / "struck").touch()
         time.sleep(1.5)
