@@ -199,7 +199,12 @@ def _troubled(trouble: tuple[Trouble, str], device: str | None) -> Iterator[Judg
         check, action = _TROUBLE[kind]
         yield HostFinding(check, "error", text, device, action if device else "reboot")
     else:
-        yield Unread("accelerators", text, device, "warning" if kind == "withheld" and device else "unknown")
+        yield Unread(
+            "accelerators",
+            f"{device}: {text}" if device else text,
+            device,
+            "warning" if kind == "withheld" and device else "unknown",
+        )
 
 
 def _judge_gpu(gpu: GpuState, vendor: str, policy: Policy) -> Iterator[Judgement]:
@@ -208,11 +213,11 @@ def _judge_gpu(gpu: GpuState, vendor: str, policy: Policy) -> Iterator[Judgement
         for severity, action, message in rule(gpu, policy):
             yield HostFinding(check, severity, message, gpu.device, action, _FIXES.get((check, action), ""))
         if needs in gpu.failed_reads:
-            yield Unread(check, gpu.failed_reads[needs], gpu.device)
+            yield Unread(check, f"{gpu.device}: {gpu.failed_reads[needs]}", gpu.device)
         elif getattr(gpu, needs) is not None:
             yield DeviceCheck(check, gpu.device)
         elif vendor in vendors and gpu.trouble:
-            yield Unread(check, "the device could not be asked", gpu.device, "ok")
+            yield Unread(check, f"{gpu.device} could not be asked", gpu.device, "ok")
         elif vendor in vendors:
             yield Unread(check, "no value is given", gpu.device, "unknown" if nothing_read else "ok")
 

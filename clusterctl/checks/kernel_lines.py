@@ -81,10 +81,12 @@ class LineFamily:
 _NVIDIA = {
     "rminitadapter failed!": _error("reboot", "the driver could not start the GPU"),
     "nvrm: api mismatch": _warning("reboot", "a program's driver library did not match the loaded driver"),
+    "probe routine failed for": _error("reboot", "the driver could not take some of the GPUs"),
     "inforom is corrupted at gpu": _warning("inspect", "its infoROM is corrupt"),
 }
 _AMD = {
     r"(?:reaches|exceed) threshold": _error("replace", "it has too many bad memory pages"),
+    "exceeds 90% of threshold": _warning("watch", "its bad memory pages are near the limit"),
     "fatal error during gpu init": _error("reboot", "the driver could not start the GPU"),
     r"(?:gpu|asic) reset(?:\(\d+\))? failed": _error("reboot", "a reset of the GPU failed"),
     "device lost from bus": _error("reboot", "the GPU has fallen off the bus"),
@@ -132,7 +134,8 @@ _MEMORY = {
     r"edac mc\d+: \d+ ce ": _warning("watch", "corrected errors in the host's memory"),
 }
 _CPU = {
-    "event severity: fatal|machine check exception": _error("inspect", "a fatal machine check"),
+    "machine check exception": _error("inspect", "a fatal machine check"),
+    "event severity: fatal": _warning("inspect", "the firmware reports a fatal error, as of the last crash"),
     "machine check events logged": _warning("watch", "machine checks were logged"),
 }
 _PCIE = {

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -18,11 +17,15 @@ _XID = re.compile(rf"\b(s?)xid \((?:pci:)?({BUS})[^)]{{0,40}}\): ?(\d{{1,6}})\b(
 _OFF_THE_BUS = re.compile(rf"nvrm: (?:gpu (?:at )?(?:pci:)?({BUS}).{{0,9}} has )?fallen off the bus")
 _BUS = re.compile(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _NAMED_GPU = re.compile(rf"nvrm: the nvidia gpu ({BUS})")
-_BOOT = re.compile(r"(?:\]|kernel:|;|[+-]\d\d:?\d\d) ?linux version \d|^-- (?:boot [0-9a-f]+|reboot) --")
+_BOOT = re.compile(r"(?:\]|kernel:|;|[+-]\d\d:?\d\d) ?linux version \d")
+_JOURNAL_MARK = re.compile(r"-- (?:boot [0-9a-f]+|reboot) --")
 _AMD_RESET = re.compile(
     rf"(?:({BUS}): .{{0,40}})?(?:gpu reset(?:\(\d+\))? succeeded|recovered through reset)"
 )
 _SINCE_BOOT = re.compile(r"\[ *(\d{1,10}\.\d+)\]")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_DATE = re.compile(rf"({'|'.join(_MONTHS)}) +(\d\d?) (\d\d:\d\d:\d\d)(?: (\d{{4}}))?")
+_ISO_DATE = re.compile(r"(\d{4})-(\d\d)-(\d\d)[t ](\d\d:\d\d:\d\d)")
 _WORDS = (
     "xid (",
     "linux version",
@@ -57,34 +60,43 @@ class KernelLog:
     overflow: bool = False
 
 
+@dataclass(slots=True)
+class _Burst:
+    event: KernelEvent
+    first_line: str
+    last_line: str = ""
+    count: int = 0
+
+
 class KernelLogReader:
     def __init__(self, uptime_s: float | None = None) -> None:
         self.recognised = False
         self._uptime_s = uptime_s
-        self._events: dict[tuple[object, ...], KernelEvent] = {}
-        self._counts: Counter[tuple[object, ...]] = Counter()
-        self._last_lines: dict[tuple[object, ...], str] = {}
-        self._previous = ""
+        self._bursts: dict[tuple[object, ...], _Burst] = {}
         self._named_gpu: str | None = None
-        self._older = False  # the log runs backwards, and has passed the last boot
         self._overflow = False
+        self._after_mark = False  # the journal's mark of a reboot has no date, so the next line's counts
 
     def feed(self, line: str) -> bool:
         """Returns whether it is plainly a line of the kernel's."""
         line = line[:2000].lower()
         stamped = bool(_STAMP.match(line)) or " kernel: " in line or "nvrm: " in line or _JOURNAL_JSON in line
         self.recognised |= stamped
-        if _OF_INTEREST.search(line):
+        if self._after_mark and stamped:
+            self._after_mark = False
+            self._end("reboot", line, lambda event: True)
+        if _JOURNAL_MARK.match(line):
+            self._after_mark = True
+        elif _OF_INTEREST.search(line):
             self._read(line)
-        self._previous = line or self._previous
         return stamped
 
     def close(self) -> KernelLog:
         events = []
-        for key, event in self._events.items():
-            at = _SINCE_BOOT.match(self._last_lines[key])
+        for burst in self._bursts.values():
+            at = _SINCE_BOOT.match(burst.last_line)
             age_s = self._uptime_s - float(at[1]) if at and self._uptime_s else None
-            events.append(replace(event, count=self._counts[key], age_s=age_s))
+            events.append(replace(burst.event, count=burst.count, age_s=age_s))
         return KernelLog(tuple(events), self._overflow)
 
     def _read(self, line: str) -> None:
@@ -96,20 +108,11 @@ class KernelLogReader:
         elif named := _NAMED_GPU.search(line):
             self._named_gpu = _device(named[1])
         elif _BOOT.search(line):
-            self._older = self._older or "command line: " in self._previous  # as `journalctl -r` prints
-            self._end("reboot", lambda event: not self._older)
+            self._end("reboot", line, lambda event: True)
         elif "nvrm: loading nvidia" in line:
-            self._end("driver load", lambda event: event.check in ("xid", "sxid", "driver"))
+            self._end("driver load", line, lambda event: event.check in ("xid", "sxid", "driver"))
         elif reset := _AMD_RESET.search(line):
-            own = (None, _device(reset[1])) if reset[1] else None
-            self._end(
-                "reset",
-                lambda event: (
-                    event.check == "amdgpu"
-                    and event.meaning.action == "reset"
-                    and (not own or event.device in own)
-                ),
-            )
+            self._end("reset", line, lambda event: _amd_reset_ends(event, reset[1]))
         else:
             self._other(line)
 
@@ -131,7 +134,7 @@ class KernelLogReader:
         elif code == table.RECOVERY_ACTION:
             asked = (re.findall(r"\(([^()]*)\)", rest) or ["reset"])[-1]
             if asked == "none":
-                self._end("reset", lambda event: event.check == "xid" and event.device == device)
+                self._end("reset", line, lambda event: event.check == "xid" and event.device == device)
             else:
                 meaning = Meaning(
                     "error", "reboot" if "reboot" in asked else "reset", f"the driver says: {asked[:40]}"
@@ -146,25 +149,42 @@ class KernelLogReader:
     ) -> None:
         self.recognised = True
         key = check, device, code, meaning.text
-        known = self._events.get(key)
-        if known is None and len(self._events) >= MAX_EVENTS:
+        burst = self._bursts.get(key)
+        if burst is None and len(self._bursts) >= MAX_EVENTS:
             self._overflow = True
             return
-        if known and self._older:
-            return
-        if known is None or known.ended_by:
-            boots = known.boots + (known.ended_by == "reboot") if known else 1
-            self._events[key] = KernelEvent(
-                check, device, code, meaning, ended_by="reboot" * self._older, boots=boots
-            )
-            self._counts[key] = 0
-        self._counts[key] += count
-        self._last_lines[key] = line
+        if burst is None or burst.event.ended_by:
+            boots = burst.event.boots + (burst.event.ended_by == "reboot") if burst else 1
+            burst = self._bursts[key] = _Burst(KernelEvent(check, device, code, meaning, boots=boots), line)
+        burst.count += count
+        burst.last_line = line
 
-    def _end(self, cause: str, concerns: Callable[[KernelEvent], bool]) -> None:
-        for key, event in self._events.items():
-            if event.ended_by not in (cause, "reboot") and concerns(event):
-                self._events[key] = replace(event, ended_by=cause)
+    def _end(self, cause: str, line: str, concerns: Callable[[KernelEvent], bool]) -> None:
+        """Rotated logs and `journalctl -r` put older lines after newer ones, and those end nothing."""
+        for burst in self._bursts.values():
+            if burst.event.ended_by in (cause, "reboot") or not concerns(burst.event):
+                continue
+            if not (_is_later(burst.first_line, line) or _is_later(burst.last_line, line)):
+                burst.event = replace(burst.event, ended_by=cause)
+
+
+def _amd_reset_ends(event: KernelEvent, busid: str | None) -> bool:
+    own = not busid or event.device in (None, _device(busid))
+    return own and event.check == "amdgpu" and event.meaning.action == "reset"
+
+
+def _is_later(line: str, other: str) -> bool:
+    """By their dates, if both have one. Where syslog leaves the year out, it is taken as the same."""
+    first, second = _date(line), _date(other)
+    return bool(first and second and first > second)
+
+
+def _date(line: str) -> tuple[str, ...] | None:
+    if iso := _ISO_DATE.search(line):
+        return iso.groups()
+    if dated := _DATE.search(line):
+        return dated[4] or "", f"{_MONTHS.index(dated[1]) + 1:02}", dated[2].zfill(2), dated[3]
+    return None
 
 
 def _device(text: str) -> str:

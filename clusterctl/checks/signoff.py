@@ -154,7 +154,8 @@ def _why(host: HostSignoff) -> str:
 
 def summary(sheet: Sequence[HostSignoff]) -> Iterator[str]:
     """What was left open comes first, so that the last line names the hosts that failed."""
-    gaps, failures, verdicts = defaultdict(list), defaultdict(list), defaultdict(list)
+    gaps, failures = defaultdict(list), defaultdict(list)
+    verdicts: dict[str, list[str]] = defaultdict(list)
     for host in sheet:
         verdicts[host.verdict].append(host.host)
         for each in host.evidence:

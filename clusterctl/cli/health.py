@@ -57,15 +57,7 @@ def health_command(
       clusterctl health --local --mute pcie:0000:3b:00.0
       clusterctl health --from nvidia-smi.xml dmesg.txt
     """
-    if saved != bool(files):
-        raise InputError("give saved output as `--from FILE...`, and hosts as `--hosts HOSTS`")
-    if (local and saved) or ((local or saved) and (address or hosts is not None or drain)):
-        raise InputError(
-            "--local and --from use no cluster, so each goes without --hosts, --address and --drain"
-        )
-    sources = map(click.get_current_context().get_parameter_source, ("push", "textfile"))
-    if (local or saved) and click.core.ParameterSource.COMMANDLINE in sources:
-        raise InputError("--local and --from store no run, so there are no metrics for --push or --textfile")
+    _check_flags(bool(files), local, saved, bool(address or hosts is not None or drain))
     changed = dict(each.partition("=")[::2] for each in thresholds)
     policy = health.check_mutes(site_policy(changed, mute, deadline_s))
     terminal, after = Terminal(stderr=as_json), list[str]()
@@ -90,6 +82,18 @@ def health_command(
     for line in after:
         terminal.line(line)
     return int(any(map(health.is_bad, found)))
+
+
+def _check_flags(has_files: bool, local: bool, saved: bool, needs_cluster: bool) -> None:
+    if saved != has_files:
+        raise InputError("give saved output as `--from FILE...`, and hosts as `--hosts HOSTS`")
+    if local and saved:
+        raise InputError("give either --local or --from")
+    if (local or saved) and needs_cluster:
+        raise InputError("--local and --from use no cluster, so leave out --hosts, --address and --drain")
+    sources = map(click.get_current_context().get_parameter_source, ("push", "textfile"))
+    if (local or saved) and click.core.ParameterSource.COMMANDLINE in sources:
+        raise InputError("--local and --from store no run, so there are no metrics for --push or --textfile")
 
 
 def _print_health(terminal: Terminal, hosts: Sequence[HostHealth]) -> None:

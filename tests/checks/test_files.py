@@ -177,7 +177,14 @@ def expect(words):
         (dmesg(xid(119), "NVRM: loading NVIDIA UNIX x86_64 Kernel Module"), []),
         (dmesg(xid(79), BOOT, xid(79)), ["xid error reboot"]),
         (dmesg(xid(79), BOOT, xid(79), BOOT, xid(79)), ["xid error inspect"]),
-        (dmesg(xid(79), "Command line: ro", BOOT, xid(48, bus="2c")), ["xid error reboot"]),
+        (
+            f"Oct 17 22:47:01 g kernel: {xid(79)}\n-- Reboot --\nOct  9 01:00:00 g kernel: {BOOT}",
+            ["xid error reboot"],
+        ),
+        (
+            f"2025-01-21T04:41:44 g kernel: {xid(79)}\n2024-12-30T05:00:00 g kernel: {BOOT}",
+            ["xid error reboot"],
+        ),
         (dmesg(xid(79)) + BOOT, ["xid error reboot"]),
         (f"Oct 17 22:47:01 gpu7 kernel: {xid(79)}\n-- Boot 1f2e3d --\nOct 17 22:57:01 gpu7 kernel: ok", []),
         (dmesg(AMD + "{1}2 new uncorrectable hardware errors detected in umc block"), ["amdgpu error reset"]),
