@@ -136,9 +136,8 @@ class OfflineInventory(Inventory):
             )
             names = [name for name in names if name not in out]
         self._all = self._all or names
-        return tuple(
-            replace(self._hosts[name], labels=selector.labels) for name in _within(names, self._allowed)
-        )
+        hosts = (self._hosts[name] for name in _within(names, self._allowed))
+        return tuple(replace(host, labels=selector.labels) if selector.labels else host for host in hosts)
 
     def spares(self, selector: HostSelector) -> tuple[str, ...]:
         known = host_names(self._hosts)
