@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from clusterctl.bench.choice import Choice
 from clusterctl.bench.compare import merge
@@ -11,12 +11,12 @@ from clusterctl.bench.expect import Bound, References, Share, between_hosts, eva
 from clusterctl.bench.formulas import Sweep
 from clusterctl.bench.logs.verdict import Planned
 from clusterctl.bench.logs.watch import Watch
-from clusterctl.bench.tools import osu
-from clusterctl.model.launch import Launch, Output, Rank
-from clusterctl.model.records import StepStatus
+from clusterctl.bench.tools import builtin, osu
+from clusterctl.model.launch import Launch, Outcome, Output, Rank
+from clusterctl.model.records import HostOutcome
 from clusterctl.model.result import Result
 from clusterctl.model.units import format_size
-from clusterctl.plan.failure import explain
+from clusterctl.plan.failure import explain, host_outcomes
 from clusterctl.plan.verb import Done, Runner
 
 PREFLIGHT = "clusterctl.checks.preflight:before_benchmark"  # by name, since checks/ imports bench/
@@ -71,31 +71,38 @@ class BenchAction:
         if self.choice.why:
             runner.say(f"tool: {self.tool}, since {self.choice.why}")
         results: list[Result] = []
-        failure = None
         with runner.exclusive(self.launch.hosts):
-            notes = [
-                f"host memory was measured, not the accelerators: {self.choice.why}"
-            ] * self.choice.fallback
-            notes += pkgutil.resolve_name(PREFLIGHT)(runner.fleet, self.launch.hosts, runner.force)
+            notes = pkgutil.resolve_name(PREFLIGHT)(runner.fleet, self.launch.hosts, runner.force)
+            if self.choice.fallback:
+                notes.insert(0, f"host memory was measured, not the accelerators: {self.choice.why}")
             while len(results) < self.repeat and (not results or runner.sleep(0)):
-                result, failure = self._measure(runner, len(results) + 1)
+                result, outcome = self._measure(runner, len(results) + 1)
                 results.append(result)
                 if result.verdict == "invalid":
                     break
         result = merge(results, self.repeat)
         result = replace(result, notes=(*notes, *result.notes, *self._misplaced(result)))
         checks = evaluate(self.bounds, result, self._references(runner))
-        if result.verdict == "invalid":
-            # Wrong data is why its rank then exits with a failure, and says more than the status does.
-            own = failure is None or any(row.wrong for row in result.rows)
-            error = f"the result is invalid: {result.reasons[0]}" if own else failure
-        else:
-            error = "\n".join(check.message for check in checks if not check.passed)
         figures, bounds = between_hosts(self.bounds, result)
-        status: StepStatus = "failed" if error else "ok"
-        return Done(status, error or None, result, checks, self.ceiling, figures=figures, bounds=bounds)
+        done = Done("ok", None, result, checks, self.ceiling, figures=figures, bounds=bounds)
+        if result.verdict == "invalid":
+            error, hosts = self._why_invalid(result, outcome)
+            return replace(done, status="failed", error=error, outcomes=hosts)
+        missed = "\n".join(check.message for check in checks if not check.passed)
+        return replace(done, status="failed", error=missed) if missed else done
 
-    def _measure(self, runner: Runner, number: int) -> tuple[Result, str | None]:
+    def _why_invalid(self, result: Result, outcome: Outcome) -> tuple[str, tuple[HostOutcome, ...]]:
+        """The error, and how each host ended. Without the latter, the runner works it out."""
+        own = f"the result is invalid: {result.reasons[0]}"
+        if any(row.wrong for row in result.rows):
+            # Rank 0 exits with a failure for wrong data from anywhere, so that says nothing of its host.
+            status: Literal["failed", "stopped"] = "failed" if len(self.launch.hosts) == 1 else "stopped"
+            return own, tuple(HostOutcome(host, status, own) for host in self.launch.hosts)
+        if outcome.ok or outcome.stopped:
+            return explain(self.launch, outcome) or own, ()
+        return explain(self.launch, outcome) or own, host_outcomes(self.launch, outcome)
+
+    def _measure(self, runner: Runner, number: int) -> tuple[Result, Outcome]:
         watch = Watch(self.tool, self.device, self.planned)
         title = self.collective + (f", run {number} of {self.repeat}" if self.repeat > 1 else "")
         count = self.sizes.count
@@ -109,11 +116,11 @@ class BenchAction:
                 runner.progress(f"{title}: size {done} of {count}, {format_size(row.size_bytes)}{speed}")
 
         runner.progress(f"{title}: starting {len(self.ranks)} ranks of {self.tool}")
-        outcome = runner.launch(self.launch, on_output, echo=False)
+        outcome = builtin.blame_stuck_rank(runner.launch(self.launch, on_output, echo=False))
         failure = explain(self.launch, outcome)
         if failure and (plain := osu.without_memory_limit(self.launch, outcome.exits[0].stderr_tail)):
             return replace(self, launch=plain)._measure(runner, number)
-        return watch.finish(failure and failure.partition("\n")[0]), failure
+        return watch.finish(failure and failure.partition("\n")[0]), outcome
 
     def _misplaced(self, result: Result) -> Iterator[str]:
         """A rank on another GPU than the one it was bound for has the wrong CPUs, memory and NIC."""

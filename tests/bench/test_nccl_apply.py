@@ -95,6 +95,10 @@ def test_each_fault_fails_with_its_cause_and_leaves_no_process(gpu_bed, tmp_path
     for done, wanted in zip(steps, words, strict=True):
         assert wanted in done["error"]
         assert done["result"]["verdict"] == ("valid" if done["name"] == "slow" else "invalid")
+        blamed = [each["host"] for each in done["outcomes"] if each["status"] == "failed"]
+        assert blamed == {"corrupt": [], "slow": [], "small": ["n3"], "absent": ["n3"]}.get(
+            done["name"], ["n2"]
+        )
     assert workers(gpu_bed) == []
 
 

@@ -1,19 +1,22 @@
 """The built-in tools, whose workers are in clusterctl/node. None needs a compiler on the hosts."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from clusterctl.bench.formulas import COLLECTIVES
 from clusterctl.bench.tools.base import Probe, Request, Tool, common_flags, option
-from clusterctl.model.launch import Launch, Rank
+from clusterctl.model.launch import Launch, Outcome, Rank
 from clusterctl.node.rendezvous import HOSTS_VARIABLE, TIMEOUT_S
 from clusterctl.node.sweep import DTYPES
 
 _DTYPES = {name: name for name in DTYPES}
 _BACKENDS = {"cuda": "nccl", "rocm": "nccl", "npu": "hccl", "cpu": "gloo"}
 _LIBRARIES = {"cuda": "libnccl.so.2", "rocm": "librccl.so.1", "npu": "libhccl.so"}
+# What node/rendezvous.py prints when it gives up on another rank, or on all of them.
+_GAVE_UP = re.compile(r"(?m)^rank \d+ on \S+: ((?:no progress for \d+ s: )?(?:rank (\d+) |every rank ).*)")
 # Importing torch takes seconds, so its files are asked which devices it was built for.
 _TORCH_DEVICES = """
 import importlib.util, os
@@ -38,6 +41,17 @@ def deadline_flags(request: Request) -> list[str]:
 def rank_hosts(rank: Rank, launch: Launch) -> Mapping[str, str]:
     """Rank 0 names the host of a rank that does not arrive."""
     return {} if rank.rank else {HOSTS_VARIABLE: json.dumps(Counter(each.host for each in launch.ranks))}
+
+
+def blame_stuck_rank(outcome: Outcome) -> Outcome:
+    """The rank that gives up waiting exits first, but the fault is that of the rank that it names."""
+    if not outcome.cause or not (said := _GAVE_UP.search(outcome.cause.stderr_tail)):
+        return outcome
+    exits = [each if each.ok else replace(each, stopped=True) for each in outcome.exits]
+    if said[2] is None or int(said[2]) >= len(exits):
+        return replace(outcome, exits=tuple(exits), cause=None, error=said[1])
+    cause = exits[int(said[2])] = replace(exits[int(said[2])], stopped=False, error=said[1])
+    return replace(outcome, exits=tuple(exits), cause=cause)
 
 
 def _torch_flags(request: Request) -> list[str]:
