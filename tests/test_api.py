@@ -93,5 +93,5 @@ def test_a_mistake_is_raised(tmp_path):
 
 
 def test_importing_the_package_imports_nothing_else():
-    code = "import clusterctl, sys; print([name for name in sys.modules if 'clusterctl.' in name])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+    code = "import sys; before = set(sys.modules); import clusterctl; print(*set(sys.modules) - before)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "clusterctl\n"
