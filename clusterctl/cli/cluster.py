@@ -171,6 +171,7 @@ def down_command(hosts: str | None, ssh: str, remote_command: str | None, as_jso
         terminal.line("nothing to stop: this host is in no cluster")
     elif record.head:
         terminal.line(f"stopped the cluster at {record.address}")
+        terminal.line("(any host that has not left waits for `clusterctl up` here)", style="dim")
     else:
         terminal.line(f"{short_hostname()} left the cluster at {record.address}")
     if as_json:

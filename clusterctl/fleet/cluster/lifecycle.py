@@ -129,8 +129,8 @@ def join(address: str, request: Request, wait_s: float = 0) -> Started:
         with credentials.host_keys(token, settings.tls_dir, ip) as keys:
             network.check_tls(address, keys)
             with client.loaded(token.word, keys):
-                live = [node for node in Head(address).nodes() if node.state == node.ALIVE]
-            listed = like and like.running and any(node.node_id.hex() == like.node_id for node in live)
+                live = {name: each for name, each in members.read(Head(address)).items() if each.alive}
+            listed = like and like.running and any(each.node_id == like.node_id for each in live.values())
             if like and listed and running_token(like) == token and like.tls == bool(keys):
                 return _unchanged(like, request, address, ip)
             _check_name_is_free(live, ip, like)
@@ -222,12 +222,12 @@ def _unchanged(record: Membership, request: Request, address: str, ip: str) -> S
     return Started(record)
 
 
-def _check_name_is_free(live: list[Any], ip: str, last: Membership | None) -> None:
-    twin = members.latest(live).get(paths.short_hostname())
+def _check_name_is_free(live: dict[str, members.Member], ip: str, last: Membership | None) -> None:
+    twin = live.get(paths.short_hostname())
     if twin and twin.ip != ip and not (last and last.node_id == twin.node_id):
         raise WorkError(
             f"the cluster has a host named '{twin.name}' already, at {twin.ip}",
-            hint="hosts go by their short hostnames, so these must differ",
+            hint=f"short hostnames must differ; if it is gone, run `clusterctl nodes --forget {twin.name}`",
         )
 
 

@@ -98,6 +98,12 @@ def test_members_drains_and_labels_outlast_the_head_and_the_host():
         assert bed.clusterctl("nodes", "resume", "all").stdout.startswith("Resumed: n3\n")
         assert ran_on() == ["n1", "n2", "n3"]
 
+        bed.cut("n2")
+        bed.clusterctl("nodes", "--forget", "n2")
+        bed.mend("n2")
+        assert bed.clusterctl_json("join", bed.address, host="n2")["status"] == "started"
+        assert listed()["n2"]["state"] == "alive"
+
         bed.clusterctl("down")
         for file in bed.home.glob("hosts/n1/head-*/**/CURRENT"):
             file.write_text("damaged")
