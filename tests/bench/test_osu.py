@@ -8,6 +8,7 @@ import pytest
 from tests.support import ROOT, clusterctl_json, need
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collective", ["broadcast", "all_gather"])
 def test_osu_runs_past_its_default_memory_limit(tmp_path, collective):
     prefix = Path(os.environ.get("OSU_PREFIX", ROOT / ".cache/mvapich"))

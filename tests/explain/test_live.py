@@ -12,6 +12,7 @@ import pytest
 from tests.explain.reports import as_json, as_text, seat
 from tests.support import CLUSTERCTL, ROOT, torch_python, wait_until
 
+pytestmark = pytest.mark.slow
 JOB = Path(__file__).with_name("job.py")
 
 
