@@ -78,7 +78,9 @@ def _evidence(step: StepRecord, host: str, outcomes: Mapping[str, HostOutcome]) 
     elif step.status == "failed" and not blamed:
         yield Evidence(step.name, "fail", reason)
     elif step.status == "failed" and (not outcome or outcome.status == "stopped"):
-        yield Evidence(step.name, "not judged", "the job failed on another host")
+        yield Evidence(
+            step.name, "not judged", (outcome and outcome.error) or "the job failed on another host"
+        )
     elif step.health:
         yield from _of_health(step.name, next(each for each in step.health if each.host == host))
     elif step.diagnosis:

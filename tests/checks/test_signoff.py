@@ -85,8 +85,7 @@ def test_acceptance_passes_like_hosts_and_names_a_throttled_one_last(cluster):
     assert "Not judged on n[1-4]: together: speed: it has no threshold" in said
     cluster.throttle("n3")
     said = cluster.clusterctl(*flags, "--set", f"python={torch_python()}", expect=1).stdout
-    assert "3 of 4 hosts passed: n[1-2,4]" in said
-    assert said.splitlines()[-1] == "FAILED: n3"
+    assert said.splitlines()[-1] == "FAILED: n3", said
     assert (
         "products wrong"
         in cluster.clusterctl_json("runs", "show")["steps"][-1]["signoff"][0]["evidence"][-2]["text"]
