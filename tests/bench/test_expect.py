@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from clusterctl.bench.compare import compare, merge
-from clusterctl.bench.expect import References, evaluate
+from clusterctl.bench.expect import References, between_hosts, evaluate
 from clusterctl.bench.spec import Expect
 from clusterctl.model.result import Device, Result, Row
 from clusterctl.playbook.nodes import parse_yaml
@@ -142,3 +142,14 @@ def test_noise_alone_is_seldom_flagged_and_a_real_loss_mostly_is():
 
     assert sum(compare(run(100), run(100))[0].exceeds_noise for _ in range(500)) <= 12
     assert sum(compare(run(100), run(90))[0].exceeds_noise for _ in range(500)) >= 480
+
+
+def test_a_bound_on_the_median_host_is_handed_to_the_runner_or_fails_for_want_of_a_figure():
+    text = "{busbw: {at: 1M, min: 90% of the median host}, wrong: {max: 0}}"
+    bounds = Expect.model_validate(parse_yaml(text, "x").plain()).bounds()
+    figures, (bound,) = between_hosts(bounds, NOW)
+    assert (figures, str(bound)) == ({"busbw at 1M": 300}, "at least 90% of the median host")
+    assert [check.metric for check in evaluate(bounds, NOW, References())] == ["wrong"]
+    short = result(200.0, sizes=[G])
+    assert between_hosts(bounds, short) == ({}, ())
+    assert not evaluate(bounds, short, References())[-1].passed
