@@ -17,6 +17,7 @@ LOOKS_LIKE = re.compile(
     re.MULTILINE,
 )
 _REMOTE_ERROR, _IN_PROGRESS = 6, 7  # of ncclResult_t
+_LEFT = ("abort_flag", "finalize_called", "destroy_flag")
 _N = r"(\d{1,12})"
 _TABLE_ROW = re.compile(rf"{_N} +\d+ +[\d-]+ +[\d-]+ +{_N} +\d+ +[A-Z]{{4}}")
 _TOTALS = re.compile(rf"\d+ +[\d-]+ +[\d-]+ +\d+ +{_N}$")
@@ -51,6 +52,7 @@ class Communicator:
     levels: dict[str, list[Level]] = field(default_factory=dict)  # by collective
     silent: list[Peer] = field(default_factory=list)
     failed: list[Peer] = field(default_factory=list)
+    outside: list[Peer] = field(default_factory=list)  # they answer, but have left it or never joined
     numbers: dict[Peer, int] = field(default_factory=dict)
 
 
@@ -112,6 +114,8 @@ def _from_json(document: Any) -> Report:
             each.numbers[peer], status = int(rank["rank"]), rank.get("status", {})
             if status.get("unresponsive") or status.get("considered_dead"):
                 each.silent.append(peer)
+            elif "collective_counts" not in rank or any(map(status.get, _LEFT)):
+                each.outside.append(peer)
             if {status.get("async_error", 0), status.get("init_state", 0)} - {0, _REMOTE_ERROR, _IN_PROGRESS}:
                 each.failed.append(peer)
             for collective, count in rank.get("collective_counts", {}).items():
@@ -139,6 +143,8 @@ def _from_text(text: str) -> Report:
             report.size = int(totals[1])
         elif kind := re.search(r"have different (\w+) (operation counts)?", f"{line} "):
             levels, listing = each.levels.setdefault(kind[1], []) if kind[2] else [], []
+        elif status := re.search(r"(?:has|have) status ([A-Z]+)", line):
+            listing = [] if status[1] in ("INIT", "RUNNING") else each.outside
         elif level := _LAUNCHED.search(line):
             levels.append(Level(int(level[2] or 0), int(level[1] or 1)))
             listing = levels[-1].peers
@@ -190,6 +196,8 @@ def _broken(report: Report) -> Iterator[tuple[Peer, str]]:
     for each in () if report.incomplete else report.communicators.values():
         if 2 * len(each.failed) <= each.size:
             yield from ((peer, "has an NCCL error") for peer in each.failed)
+        if not each.failed and 2 * len(each.outside) <= each.size:
+            yield from ((peer, "has left a communicator, or never joined it") for peer in each.outside)
 
 
 def _by_counts(report: Report) -> tuple[dict[Peer, str], list[str]]:
@@ -202,22 +210,21 @@ def _by_counts(report: Report) -> tuple[dict[Peer, str], list[str]]:
         if odd := _other_collective(uneven):
             return odd, []
         for collective, levels in uneven.items():
-            *lower, top = sorted(levels, key=lambda level: level.launched)
-            late = [(peer, level.launched) for level in lower for peer in level.peers]
-            waiting.update(top.peers)
+            usual = max(levels, key=lambda level: (level.size, level.launched))
+            late = [
+                (p, lower.launched)
+                for lower in levels
+                if lower.launched < usual.launched
+                for p in lower.peers
+            ]
+            waiting.update(p for level in levels if level.launched >= usual.launched for p in level.peers)
             if len(uneven) > 1 and _crossed(uneven):
                 causes = ["The ranks called different collectives. RAS cannot tell which side is wrong."]
-            elif not late or len(late) > top.size:
-                ahead = (
-                    words.ranks(peer.rank or 0 for peer in top.peers)
-                    if top.peers
-                    else plural(top.size, "rank")
-                )
-                causes = [f"In one communicator, {ahead} launched more {collective} calls than all others."]
-                causes.append("RAS cannot tell which side is wrong.")
+            elif not late:
+                causes = [_undecided(collective, levels)]
             else:
                 for peer, count in late:
-                    what = f"has launched {count} {collective} calls, and its peers {top.launched}"
+                    what = f"has launched {count} {collective} calls, and its peers {usual.launched}"
                     behind.setdefault(peer, (each.size, what))
     if not behind:
         return {}, causes
@@ -227,6 +234,14 @@ def _by_counts(report: Report) -> tuple[dict[Peer, str], list[str]]:
     # RAS counts no send or receive, so a rank that waits for another pipeline stage looks late too.
     smallest = min(size for size, _ in free.values())
     return {peer: what for peer, (size, what) in free.items() if size == smallest}, []
+
+
+def _undecided(collective: str, levels: Sequence[Level]) -> str:
+    top = max(levels, key=lambda level: level.launched)
+    ahead = words.ranks(peer.rank or 0 for peer in top.peers) if top.peers else plural(top.size, "rank")
+    return (
+        f"In one communicator, {ahead} launched more {collective} calls than the rest. RAS cannot tell why."
+    )
 
 
 def _crossed(uneven: dict[str, list[Level]]) -> bool:

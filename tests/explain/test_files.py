@@ -246,6 +246,18 @@ REPORTS = {
         [],
         "rank 5 launched more",
     ),
+    "json, one ahead and one behind": (
+        as_json(counts(8, r1={"AllReduce": 10}, r6=BEHIND)),
+        [6],
+        "its peers 9",
+    ),
+    "text, never joined": (
+        as_text(
+            8, "#0-0 (ab) MISMATCH", "  7 ranks have status INIT", f"  Rank 4 has status NOCOMM -- {seat(4)}"
+        ),
+        [4],
+        "never joined",
+    ),
     "text of 2.24": (
         as_text(
             8,
