@@ -71,6 +71,7 @@ def run_command(
 ) -> CommandResult:
     """One word is shell text, and several are a program with its arguments. `on_output` takes all output."""
     argv = tuple(words) if words[1:] else ("bash", "-c", words[0])
+    cwd = cwd if cwd.startswith(("/", "~")) else f"~/{cwd}"
     ranks = tuple(Rank(number, 0, host, argv, cwd=cwd) for number, host in enumerate(hosts))
     transcript = Transcript()
     outcome = fleet.launch(Launch(ranks, timeout_s=timeout_s), on_output or transcript.add, cancel)

@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import os
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,10 +18,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from clusterctl.fleet.files import copying, disk, fetching, transfer
 from clusterctl.fleet.files.copying import Copied
 from clusterctl.fleet.links import Answers, by_reason, list_reasons
+from clusterctl.model.errors import WorkError
 from clusterctl.model.launch import Rank
 from clusterctl.model.records import HostOutcome
 from clusterctl.model.text import resolve
-from clusterctl.model.units import format_size
+from clusterctl.model.units import format_duration, format_size
 from clusterctl.plan.run import RunAction
 from clusterctl.plan.verb import BoundRank, Command, Done, Runner, Scope, Verb
 from clusterctl.playbook.fields import Size, Spec, Text, Texts, parsed
@@ -98,7 +101,27 @@ def _exists(node: Node, scope: Scope, text: str) -> bool:
     return False
 
 
-def _done(runner: Runner, answers: Answers[Copied]) -> Done:
+class _Deadline(threading.Event):
+    """Set once the step is cancelled or its time is up."""
+
+    def __init__(self, cancel: threading.Event, timeout_s: float | None) -> None:
+        super().__init__()
+        self._cancel, self.timeout_s, self._started = cancel, timeout_s, time.monotonic()
+
+    @property
+    def passed(self) -> bool:
+        return self.timeout_s is not None and time.monotonic() - self._started > self.timeout_s
+
+    def is_set(self) -> bool:
+        return self._cancel.is_set() or self.passed
+
+
+def _done(runner: Runner, answers: Answers[Copied], deadline: _Deadline) -> Done:
+    if deadline.passed:
+        late = WorkError(f"timed out after {format_duration(deadline.timeout_s or 0)}")
+        answers.errors.update(
+            {host: late for host, each in answers.errors.items() if each.message == "interrupted"}
+        )
     for line in copying.summary(answers.values):
         runner.say(line)
     for line in by_reason((host, text) for host, each in answers.values.items() for text in each.warnings):
@@ -120,7 +143,7 @@ class CopyAction:
     ranks: Sequence[Rank] = ()
 
     def __init__(self, node: Node, scope: Scope) -> None:
-        self._folder = scope.folder
+        self._folder, self._timeout_s = scope.folder, scope.timeout_s
         self._places: dict[tuple[str, int | None], dict[str, tuple[str, str]]] = defaultdict(dict)
         folders = _folders(scope)
         specs = {host.name: scope.read(node, CopySpec, host) for host in scope.hosts}
@@ -134,15 +157,20 @@ class CopyAction:
         mode = {"mode": f"{self._spec.mode:04o}"} if self._spec.mode else {}
         return {"from": self._spec.from_, "to": self._spec.to, **mode}
 
+    def digests(self) -> list[str]:
+        """Of what would be copied now."""
+        return [copying.read_source(text, self._folder, mode).manifest.digest for text, mode in self._places]
+
     def execute(self, runner: Runner) -> Done:
+        deadline = _Deadline(runner.cancel, self._timeout_s)
         answers: Answers[Copied] = Answers({}, {})
         for (text, mode), places in self._places.items():
             runner.progress(f"reading {text}")
             source = copying.read_source(text, self._folder, mode)
-            done = copying.to_hosts(runner.fleet, source, places, runner.progress, runner.cancel)
+            done = copying.to_hosts(runner.fleet, source, places, runner.progress, deadline)
             answers.values.update(done.values)
             answers.errors.update(done.errors)
-        return _done(runner, answers)
+        return _done(runner, answers, deadline)
 
 
 class FetchAction:
@@ -153,6 +181,7 @@ class FetchAction:
         specs = {host.name: scope.read(node, Fetch, host) for host in scope.hosts}
         self._wanted = {host: (folders[host], spec.files) for host, spec in specs.items()}
         self._spec = specs[scope.hosts[0].name]
+        self._timeout_s = scope.timeout_s
         # The cells of a matrix fetch the same names, and must not overwrite each other.
         values = [f"{key}={value}" for key, value in scope.matrix.items() if key != "host"]
         self._cell = [quote(",".join(values), safe="=,")[:200]] if values else []
@@ -161,11 +190,12 @@ class FetchAction:
         return {"files": list(self._spec.files), "max_size": format_size(self._spec.max_size)}
 
     def execute(self, runner: Runner) -> Done:
+        deadline = _Deadline(runner.cancel, self._timeout_s)
         folder = runner.store.files_dir(runner.run_id).joinpath(*self._cell)
         answers = fetching.from_hosts(
-            runner.fleet, self._wanted, folder, self._spec.max_size, runner.progress, runner.cancel
+            runner.fleet, self._wanted, folder, self._spec.max_size, runner.progress, deadline
         )
-        done = _done(runner, answers)
+        done = _done(runner, answers, deadline)
         return done if done.status == "failed" else replace(done, status="ok")
 
 
@@ -193,13 +223,18 @@ def _remove_scripts(names: Sequence[str]) -> None:
 
 def _script(node: Node, scope: Scope) -> ScriptAction:
     scripts: dict[str, dict[str, bytes]] = defaultdict(dict)
-    read = functools.cache(lambda name: _read_script(node, scope, name))
+
+    @functools.cache
+    def read(name: str) -> tuple[bytes, str]:
+        """With its hash. That is part of the command, so a build notices a changed script."""
+        data = _read_script(node, scope, name)
+        return data, hashlib.sha256(data).hexdigest()[:12]
 
     def command(bound: BoundRank) -> Command:
         name, *args = scope.read(node, Script, bound)
-        mark = hashlib.sha256(os.fsencode(name)).hexdigest()[:8]
+        data, mark = read(name)
         path = f"{bound.host.run_dir(scope.run_id)}/.script-{mark}/{PurePosixPath(name).name}"
-        scripts[bound.host.name][path] = data = read(name)
+        scripts[bound.host.name][path] = data
         return Command((*(() if data.startswith((b"#!", b"\x7fELF")) else ("bash",)), path, *args))
 
     return ScriptAction(scope.launch(command), scripts)

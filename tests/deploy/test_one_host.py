@@ -84,3 +84,18 @@ def test_rewritten_bytecode_is_no_drift_and_a_left_log_does_not_bar_undo(tmp_pat
     assert (live / "current/op.py").read_text() == "version = 1"
     (rewritten,) = live.glob("current/__pycache__/*.pyc")
     assert rewritten.read_bytes() != (tmp_path / cached).read_bytes()
+
+
+def test_a_build_follows_the_script_and_the_file_that_its_steps_send(tmp_path):
+    tree(tmp_path, {"src/a": ""})
+    steps = [
+        {"name": "patch", "copy": {"from": "patch", "to": "patch"}},
+        {"name": "make", "script": ["make.sh", "{{ build.out }}"]},
+    ]
+    build = {"name": "build", "build": {"name": "op", "source": "src", "steps": steps}}
+    ship = {"name": "ship", "rollout": {"artifact": "op", "into": tmp_path / "live"}}
+    for script, patch in ("11", "21", "22"):
+        tree(tmp_path, {"make.sh": f"echo {script} $(cat patch) >$1/made", "patch": patch})
+        apply(tmp_path, build, ship)
+        assert (tmp_path / "live/current/made").read_text() == f"{script} {patch}\n"
+    assert [step["status"] for step in apply(tmp_path, build, ship)] == ["unchanged"] * 2

@@ -281,3 +281,15 @@ def test_version_names_and_mixed_releases(site, tmp_path):
     assert (undone["hosts"], column(undone, "version")) == (["n2"], ["1.0"])
     assert f'release="{column(undone, "release")[0]}"' in (tmp_path / "undo.prom").read_text()
     assert versions() == [("1.0", None)] * 3
+
+
+def test_a_host_that_is_dropped_after_the_build_sits_out_the_rollout(site):
+    tree(site.folder, {"src/version": "built"})
+    steps = [{"name": "copy", "run": ["cp", "version", "{{ build.out }}"]}]
+    site.apply(
+        {"name": "make", "build": {"name": "op", "source": "src", "steps": steps}},
+        {"name": "check", "shell": "[ $(hostname) != n1 ]", "drop_failed": True},
+        {"name": "ship", "rollout": {"artifact": "op", "into": site.into}},
+        expect=1,
+    )
+    assert site.versions() == [None, "built", "built"]

@@ -17,6 +17,7 @@ from pydantic import Field, model_validator
 from clusterctl.deploy.hostwork import own_keys
 from clusterctl.deploy.platform import Platform
 from clusterctl.model.hosts import Host
+from clusterctl.plan.files import CopyAction
 from clusterctl.plan.run import RunAction
 from clusterctl.plan.verb import Cell, Scope
 from clusterctl.playbook.fields import Spec, Steps, Text, Texts, Whole, Words
@@ -114,7 +115,7 @@ def _under(source: str, cell: Cell) -> Cell:
         rank if rank.cwd.startswith(("/", "~", "<")) else replace(rank, cwd=f"{source}/{rank.cwd}")
         for rank in cell.action.ranks
     )
-    return replace(cell, action=RunAction(replace(cell.action.launch, ranks=ranks)))
+    return replace(cell, action=replace(cell.action, launch=replace(cell.action.launch, ranks=ranks)))
 
 
 def _cmake_steps(spec: BuildSpec, cmake: CMakeSpec, build: dict[str, Any]) -> list[dict[str, Any]]:
@@ -146,11 +147,13 @@ def _cmake_steps(spec: BuildSpec, cmake: CMakeSpec, build: dict[str, Any]) -> li
 
 def fingerprint(cells: Sequence[Cell], host: Host, run_id: str) -> str:
     """All that the commands are, without what differs from run to run."""
-    commands = [
+    commands: list[Any] = [
         [rank.argv, {name: repr(value) for name, value in rank.env.items()}, rank.cwd, rank.source, rank.wrap]
         for cell in cells
         if cell.action
         for rank in cell.action.ranks
     ]
+    copies = (cell.action for cell in cells if isinstance(cell.action, CopyAction))
+    commands += [[each.describe(), each.digests()] for each in copies]
     text = json.dumps(commands, sort_keys=True, ensure_ascii=False)
     return text.replace(host.run_dir(run_id), "<run>").replace(run_id, "<run id>")

@@ -121,9 +121,10 @@ def begin(path: Path, wanted: Manifest, is_file: bool) -> Arrival:
     folder.mkdir(parents=True, exist_ok=True)
     if not entries:
         return arrival
-    if not os.access(folder, os.W_OK):
-        raise WorkError(f"{folder}: Permission denied")
-    stage.parent.mkdir(0o700, exist_ok=True)
+    try:
+        stage.parent.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise WorkError(f"cannot write in {folder}: {error.strerror}") from None
     for other in set(stage.parent.iterdir()) - {stage}:
         disk.remove(other)
     try:
@@ -169,6 +170,8 @@ def summary(copies: Mapping[str, Copied]) -> list[str]:
             if Path(copy.path).name == host and len(copies) > 1
             else copy.path
         )
+        if not copy.files:
+            return "no files to copy"
         files = plural(copy.files, "file")
         return (
             f"copied {copy.changed} of {files} to {place}"
@@ -176,7 +179,7 @@ def summary(copies: Mapping[str, Copied]) -> list[str]:
             else f"{files} unchanged in {place}"
         )
 
-    return by_reason((host, words(host, copy)) for host, copy in copies.items() if copy.files)
+    return by_reason((host, words(host, copy)) for host, copy in copies.items())
 
 
 def to_json(answers: Answers[Copied]) -> list[dict[str, Any]]:
@@ -245,8 +248,9 @@ def to_hosts(
         finally:
             stages = {host: (arrival.stage.parent,) for host, arrival in begun.items()}
             fleet.each(disk.remove, stages, timeout_s=CLEAN_UP_S)
-    files = sum(entry.kind != "folder" for entry in source.manifest.entries)
-    changed = {host: sum(entry.kind != "folder" for entry in begun[host].entries) for host in done}
+    parents = {entry.path.rpartition("/")[0] for entry in source.manifest.entries}
+    files = sum(entry.path not in parents for entry in source.manifest.entries)  # an empty folder counts
+    changed = {host: sum(entry.path not in parents for entry in begun[host].entries) for host in done}
     return Answers(
         {host: Copied(str(targets[host]), files, changed[host], sent[host]) for host in done}, errors
     )

@@ -57,6 +57,8 @@ def find(cwd: str, patterns: Sequence[str], limit_bytes: int, required: bool) ->
             name = str(path.relative_to(root))
             if not (path.is_file() and path.resolve().is_relative_to(inside)):
                 warnings.append(f"left out {path}: it is not a file, or is a link that leaves the folder")
+            elif path.resolve().parts[1] in ("proc", "sys"):
+                warnings.append(f"left out {path}: the kernel gives it no size; read it with `cat`")
             elif name not in found:
                 found[name] = root, path.stat()
                 total_bytes += found[name][1].st_size

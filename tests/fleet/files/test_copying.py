@@ -81,6 +81,7 @@ def test_a_chunk_leaves_the_controller_once_and_no_host_serves_more_than_its_sha
         ("up/*/a.log", ["up/work/a.log"]),
         ("up/sec*", []),
         ("pipe", []),
+        ("/proc/version", []),
     ],
 )
 def test_what_a_pattern_fetches(tmp_path, pattern, names):

@@ -144,3 +144,11 @@ def test_copy_script_and_fetch(cluster, place, tmp_path):
     ]
     assert content(folder) == dict.fromkeys(names, b"x=1\n")
     assert not list(cluster.home.glob(f"hosts/*/runs/{run['run']}/.script*"))
+
+
+def test_a_copy_keeps_to_the_steps_timeout(cluster, place, tmp_path):
+    tree(tmp_path, {"blob": os.urandom(8 << 20)})
+    cluster.throttle("n1", "8mbit")
+    step = {"name": "copy", "hosts": "n2", "timeout": "1s", "copy": {"from": "blob", "to": place / "blob"}}
+    assert "n2: timed out after 1" in apply(cluster, tmp_path, step, expect=1)["steps"][0]["error"]
+    assert not cluster.path("n2", place / "blob").exists()
