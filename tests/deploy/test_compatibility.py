@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from clusterctl.deploy.platform import Platform, parse_probe, probe_argv
-from clusterctl.deploy.rollout import binaries, compat, envscript
+from clusterctl.deploy.rollout import binaries, compat, releases
 from clusterctl.deploy.rollout.binaries import Binary
 from clusterctl.fleet.files import manifest
 from tests.deploy.kit import library, tree
@@ -32,7 +32,7 @@ def judge(root, host, **keys):
     found = manifest.scan(root)
     needs = compat.Needs(binaries.survey(root, found), **keys)
     trace = subprocess.check_output(
-        compat.trace_argv(needs, host, str(root), envscript.library_dirs(found)), text=True
+        compat.trace_argv(needs, host, str(root), releases.library_dirs(found)), text=True
     )
     findings = compat.judge(needs, host, str(root), trace)
     return "\n".join(findings.problems), "\n".join(findings.unchecked)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.deploy.build.first_error import FirstError
+from clusterctl.deploy.build.builder import FirstError
 from clusterctl.deploy.rollout import gate
 from clusterctl.deploy.rollout.spec import CompareSpec, WaveSize, split
 from clusterctl.model.errors import InputError, WorkError

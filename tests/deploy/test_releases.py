@@ -13,7 +13,7 @@ import pytest
 
 from clusterctl.deploy import artifacts
 from clusterctl.deploy.platform import Platform
-from clusterctl.deploy.rollout import archives, releases
+from clusterctl.deploy.rollout import archives, journal, releases
 from clusterctl.deploy.rollout.journal import Mark, last_rollout
 from clusterctl.fleet.files import disk, manifest, transfer
 from clusterctl.model.errors import WorkError
@@ -53,7 +53,7 @@ def roll(into, version, finish=True):
     release, _ = send(into, version)
     releases.switch(into, Mark(release, f"run {version}", float(version[1:]), "op"))
     if finish:
-        releases.note(into, "gated")
+        journal.note(into, "gated")
         releases.commit(into)
         releases.prune(into, 2)
     return release
@@ -69,7 +69,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize(("work", "goal"), [(lambda into: roll(into, "v3"), "v3"), (releases.undo, "v1")])
+@pytest.mark.parametrize(("work", "goal"), [(lambda into: roll(into, "v3"), "v3"), (journal.undo, "v1")])
 def test_a_host_that_dies_before_any_write_is_whole_and_converges(tmp_path, monkeypatch, work, goal):
     for fatal in itertools.count():
         into, steps = tmp_path / f"ops{fatal}", itertools.count()
@@ -164,7 +164,7 @@ def test_what_was_there_before_us_is_restored_or_left_alone(into):
     tree(into, {"by-hand/version": "old", "current": Path("by-hand")})
     roll(into, "v1", finish=False)
     roll(into, "v2", finish=False)
-    assert releases.restore(into) == "by-hand"
+    assert journal.restore(into) == "by-hand"
     (into / "current").unlink()
     (into / "current").mkdir()
     with pytest.raises(WorkError, match="is not a link"):
@@ -176,7 +176,7 @@ def test_undo_goes_to_the_release_that_somebody_had_gone_back_to(into):
     (into / "current").unlink()
     (into / "current").symlink_to(f"releases/{first}")
     roll(into, "v3")
-    releases.undo(into)
+    journal.undo(into)
     assert live(into) == "v1"
 
 
@@ -250,7 +250,7 @@ def test_what_earlier_versions_stored_still_opens(tmp_path, monkeypatch, archive
         found = releases.inspect(into)
         assert (found.release, found.state, found.drift) == (release, state, ())
         if found.previous:
-            releases.undo(into)
+            journal.undo(into)
 
 
 @pytest.mark.parametrize("size", [0, 1, 16 << 20, (32 << 20) + 5])

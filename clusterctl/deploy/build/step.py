@@ -12,14 +12,12 @@ from typing import Any
 
 from clusterctl.deploy import artifacts
 from clusterctl.deploy.artifacts import Artifact
-from clusterctl.deploy.build import folder as build_folder
 from clusterctl.deploy.build import recipe as build_recipe
-from clusterctl.deploy.build.first_error import FirstError
+from clusterctl.deploy.build.builder import BuildGroup, compile_on_builder, script_digests
 from clusterctl.deploy.build.recipe import BuildSpec
 from clusterctl.deploy.hostwork import (
     Asker,
     Prober,
-    first_failure,
     look_at,
     own_keys,
     read_each,
@@ -38,19 +36,6 @@ from clusterctl.playbook.nodes import Node
 
 ALWAYS_EXCLUDED = (".git", "__pycache__")
 LOCK_WAIT_S = 6 * 3600  # for another run's build of the same thing
-
-
-@dataclass(frozen=True, slots=True)
-class BuildGroup:
-    """Hosts with one platform and one recipe."""
-
-    hosts: tuple[str, ...]
-    platform: Platform
-    builder: Host
-    torch: str  # the builder's
-    key: str
-    folder: Path  # on the builder. It is the same on every run, so paths compiled in do not change the bytes
-    cells: tuple[Cell, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +139,7 @@ class BuildAction:
             ]
             folder = f"{builder.state_dir}/builds/{slot}"
             cells = self._plan(builder, folder=folder, platform=platform, builder=own)
-            setting = [own.flags.replace(run_id, ""), _script_digests(ask, builder, cells, folder)]
+            setting = [own.flags.replace(run_id, ""), script_digests(ask, builder, cells, folder)]
             key = artifacts.build_key(source, [self.name, recipe, setting], platform, own)
             groups.append(
                 BuildGroup(
@@ -204,16 +189,8 @@ class BuildAction:
         return Built(group, artifact), record
 
     def _build(self, group: BuildGroup, source: Manifest, runner: Runner) -> Artifact:
-        ask, host, folder = Asker(runner.fleet, runner.cancel), group.builder.name, group.folder
-        runner.progress(f"sending the source to {host}")
-        wanted = {host: (folder / "source", ask(build_folder.begin, [host], folder, source)[host])}
-        transfer.send(runner.fleet, self._source, wanted, runner.progress, runner.cancel).all()
-        with disk.explained():
-            times_ns = {each.path: (self._source / each.path).stat().st_mtime_ns for each in source.files}
-        ask(build_folder.accept_source, [host], folder, source, times_ns)
-        _run(group, runner)
-        made = ask(build_folder.collect, [host], folder)[host]
-        manifest.check(made.entries, f"the artifact from {host}")
+        host, folder = group.builder.name, group.folder
+        made = compile_on_builder(group, self._source, source, runner)
         self._check_outputs(group, made)
         with artifacts.workspace() as workspace:
             pieces = transfer.prepare(workspace / "files", made.entries)
@@ -221,7 +198,7 @@ class BuildAction:
             transfer.verify(workspace / "files", made.entries)
             artifact = Artifact(self.name, workspace / "files", made, group.torch, host)
             artifact = artifacts.keep(group.key, artifact, group.platform)
-        ask(disk.remove, [host], folder)
+        Asker(runner.fleet, runner.cancel)(disk.remove, [host], folder)
         return artifact
 
     def _check_outputs(self, group: BuildGroup, made: Manifest) -> None:
@@ -241,35 +218,12 @@ class BuildAction:
             )
 
 
-def _script_digests(ask: Asker, builder: Host, cells: Sequence[Cell], folder: str) -> dict[str, str]:
-    ranks = [rank for cell in cells if cell.action for rank in cell.action.ranks]
-    scripts = sorted({each for rank in ranks for each in rank.source if not each.startswith(folder)})
-    return ask(build_folder.script_digests, [builder.name], scripts)[builder.name]
-
-
 def _cached(group: BuildGroup, runner: Runner) -> Artifact | None:
     try:
         return artifacts.find(group.key)
     except disk.Damaged as error:
         runner.warn(f"{error.message}, so it is built again")
         return None
-
-
-def _run(group: BuildGroup, runner: Runner) -> None:
-    errors: dict[tuple[str, ...], FirstError] = defaultdict(FirstError)
-    records = runner.run(
-        group.cells, lambda cell, output: errors[*cell.groups, cell.name].feed(output.stream, output.data)
-    )
-    if failed := first_failure(runner, records):
-        ending = (failed.error or "failed").partition("\n")[0]
-        lines = [
-            f"  | {line}"
-            for line in errors[*failed.groups, failed.name].lines(f"{group.folder}/source", str(group.folder))
-        ]
-        raise WorkError(
-            "\n".join([f"'{failed.name}' failed for {fold(group.hosts)}: {ending}", *lines]),
-            hint=f"the build folder is kept on {group.builder.name}: {group.folder}",
-        )
 
 
 def _named_builders(node: Node, scope: Scope, spec: BuildSpec) -> Sequence[Host]:

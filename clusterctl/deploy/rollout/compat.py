@@ -1,13 +1,22 @@
 """Whether a release can load on a host. Libraries and symbols are left to the host's own loader."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
+from clusterctl.deploy.hostwork import Asker, Prober
 from clusterctl.deploy.platform import TARGET_LABEL, Platform
+from clusterctl.deploy.rollout import binaries, releases
 from clusterctl.deploy.rollout.binaries import Binary
+from clusterctl.deploy.rollout.origin import Target
+from clusterctl.fleet.files import disk
+from clusterctl.fleet.links import list_reasons
+from clusterctl.model.errors import WorkError
+from clusterctl.model.hosts import fold
+from clusterctl.plan.verb import Runner
 
 # `ldd -r` maps and relocates without running any of the file's code. Warnings go to stderr on some glibcs.
 _TRACE = r"""
@@ -21,6 +30,10 @@ for path; do
     ldd -r "$root/$path" 2>&1 || echo "@failed"
 done
 """
+COMPAT_HINT = (
+    "the check sees this step's `source`, `env` and `python`; `compat.allow_missing` and "
+    "`compat.allow_undefined` allow what is there only when a job runs"
+)
 _MISSING = re.compile(r"^\s*(\S+) => not found$", re.MULTILINE)
 _VERSION = re.compile(r"([^/\s]+): version `([^']+)' not found")
 _UNDEFINED = re.compile(r"^undefined symbol: ([^\s,]+)[^\t]*\t\((.*)\)$", re.MULTILINE)
@@ -44,6 +57,52 @@ class Needs:
 class Findings:
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+
+
+def check_hosts(runner: Runner, prober: Prober, targets: Mapping[str, Target]) -> None:
+    ask, needs = Asker(runner.fleet, runner.cancel), _needs(runner, targets)
+    runner.progress("checking compatibility")
+    platforms = prober.platforms(ask, {host: targets[host].python for host in needs})
+    commands = {
+        host: trace_argv(
+            each,
+            platforms[host],
+            targets[host].folder,
+            releases.library_dirs(targets[host].artifact.manifest),
+        )
+        for host, each in needs.items()
+    }
+    traces = prober.stdout(ask, commands, "check the libraries")
+    findings = {
+        host: judge(each, platforms[host], targets[host].folder, traces[host]) for host, each in needs.items()
+    }
+    if any(each.problems for each in findings.values()):
+        reasons = list_reasons({host: each.problems for host, each in findings.items()})
+        raise WorkError(f"the release is not compatible\n{reasons}", hint=COMPAT_HINT)
+    unchecked = defaultdict(list)
+    for host, each in findings.items():
+        for what in each.unchecked:
+            unchecked[what].append(host)
+    for what, hosts in unchecked.items():
+        runner.warn(f"not checked on {fold(hosts)}: {what}")
+
+
+def _needs(runner: Runner, targets: Mapping[str, Target]) -> dict[str, Needs]:
+    """For the hosts whose artifact has ELF files."""
+    surveys: dict[tuple[Path, tuple[str, ...]], tuple[binaries.Binary, ...]] = {}
+    needs = {}
+    for host, target in targets.items():
+        artifact, allowed = target.artifact, target.spec.compat
+        if (artifact.root, allowed.skip) not in surveys:
+            with disk.explained():
+                surveys[artifact.root, allowed.skip] = binaries.survey(
+                    artifact.root, artifact.manifest, allowed.skip
+                )
+            if allowed.skip:
+                runner.warn(f"not checked: {', '.join(allowed.skip)}, which `compat` skips")
+        if found := surveys[artifact.root, allowed.skip]:
+            needs[host] = Needs(found, artifact.torch, allowed.allow_missing, allowed.allow_undefined)
+    return needs
 
 
 def trace_argv(needs: Needs, host: Platform, root: str, library_dirs: Sequence[str]) -> tuple[str, ...]:

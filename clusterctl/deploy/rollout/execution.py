@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.deploy.hostwork import Asker, Prober, stop_if_interrupted
-from clusterctl.deploy.rollout import releases, staging
+from clusterctl.deploy.rollout import compat, journal, releases
 from clusterctl.deploy.rollout.gate import Gate, Wave
 from clusterctl.deploy.rollout.journal import Mark, link_to, release_of
+from clusterctl.deploy.rollout.origin import Target
 from clusterctl.deploy.rollout.spec import RolloutSpec
-from clusterctl.deploy.rollout.staging import Target
+from clusterctl.fleet.files import transfer
+from clusterctl.fleet.files.manifest import Manifest
 from clusterctl.fleet.files.transfer import DISK_TIMEOUT_S
 from clusterctl.fleet.links import list_reasons
-from clusterctl.model.errors import ClusterctlError
+from clusterctl.model.errors import ClusterctlError, WorkError
 from clusterctl.model.hosts import fold
 from clusterctl.model.launch import LEASE_S
 from clusterctl.model.records import Deployment, StepStatus
@@ -132,17 +134,31 @@ class Rollout:
                 self._runner.warn(f"{found.into} on {host} has drifted: {found.drift[0]}{more}")
         if resumed := [host for host in self._todo if self._found[host].journal.pending]:
             self._runner.say(f"taking over the rollout that did not finish on {fold(resumed)}")
-        staging.refuse_shared_folders(self._ask, self._targets)
+        _refuse_shared_folders(self._ask, self._targets)
         targets, repaired = (
             {host: self._targets[host] for host in self.ungated},
             self._to_repair(self.ungated),
         )
         fresh = {host: target for host, target in targets.items() if host not in repaired}
-        staging.deliver(self._runner, targets, self._sent_bytes)
+        self._deliver(targets)
         self._runner.progress("verifying")
-        staging.install(self._ask, fresh)
-        staging.check_compatibility(self._runner, prober, fresh)
+        self._ask(releases.install, _manifests(fresh))
+        compat.check_hosts(self._runner, prober, fresh)
         self._name_versions()
+
+    def _deliver(self, targets: Mapping[str, Target]) -> None:
+        """Send each host what it lacks. What arrives before a failure is kept for the next try."""
+        self._runner.progress("finding what each host lacks")
+        lacking = self._ask(releases.begin, _manifests(targets))
+        for root in dict.fromkeys(target.artifact.root for target in targets.values()):
+            wanted = {
+                host: (releases.incoming_dir(target.into, target.release), lacking[host])
+                for host, target in targets.items()
+                if target.artifact.root == root
+            }
+            sent = transfer.send(self._runner.fleet, root, wanted, self._runner.progress, self._runner.cancel)
+            self._sent_bytes.update(sent.values)
+            sent.all()
 
     def _marks(self) -> dict[str, Mark]:
         """A resumed rollout keeps its id, so that one undo takes back all of it."""
@@ -163,7 +179,7 @@ class Rollout:
         stop_if_interrupted(runner)
         if self._spec.compare:  # a host that an earlier run switched has no measurement from before
             switched = [host for host in hosts if self._found[host].journal.pending and self._has_older(host)]
-            links = self._each(releases.restore, self._args(switched)).all()
+            links = self._each(journal.restore, self._args(switched)).all()
             self._live |= {host: release_of(link) for host, link in links.items()}
             gate.measure_before(runner)
         self._touched += hosts
@@ -173,13 +189,13 @@ class Rollout:
         moved = self._each(releases.switch, {host: (self._targets[host].into, marks[host]) for host in hosts})
         self._live |= {host: marks[host].release for host in moved.values}
         moved.all()
-        staging.install(Asker(runner.fleet), self._to_repair(hosts))
+        Asker(runner.fleet)(releases.install, _manifests(self._to_repair(hosts)))
         if self._spec.soak and (gate.wave.cells or gate is not self._gates[-1]):
             runner.progress(f"{label}: soaking for {format_duration(self._spec.soak)}")
             runner.sleep(self._spec.soak)
             stop_if_interrupted(runner)
         gate.run(runner)
-        self._each(releases.note, self._args(hosts), "gated").all()
+        self._each(journal.note, self._args(hosts), "gated").all()
         self._wave = ()
 
     def _abandon(self) -> list[str]:
@@ -190,7 +206,7 @@ class Rollout:
             return ["no host was switched; apply again to retry"]
         touched = [host for host in self._todo if host in self._touched or self._found[host].journal.pending]
         if self._spec.on_failure == "halt":
-            self._each(releases.note, self._args(self._wave), "failed")
+            self._each(journal.note, self._args(self._wave), "failed")
             self._states |= {
                 host: "failed" if host in self._wave else "live"
                 for host in touched
@@ -200,7 +216,7 @@ class Rollout:
         self._runner.say(f"rolling back {fold(touched)}")
         with suppress(ClusterctlError):  # a host whose agent was lost may answer again
             self._runner.fleet.attach(touched, skip_unreachable=True)
-        restored = self._each(releases.restore, self._args(touched))
+        restored = self._each(journal.restore, self._args(touched))
         self._live |= {host: release_of(link) for host, link in restored.values.items()}
         self._states |= dict.fromkeys(restored.values, "rolled_back")
         self._states |= dict.fromkeys(restored.errors, "unrestored")
@@ -245,3 +261,19 @@ class Rollout:
         )
         checks = tuple(check for gate in self._gates for check in gate.checks)
         return Done(status, error, checks=checks, deployments=deployments)
+
+
+def _manifests(targets: Mapping[str, Target]) -> dict[str, tuple[Path, Manifest]]:
+    return {host: (each.into, each.artifact.manifest) for host, each in targets.items()}
+
+
+def _refuse_shared_folders(ask: Asker, targets: Mapping[str, Target]) -> None:
+    ask(releases.claim, {host: (target.into, host) for host, target in targets.items()})
+    owners = ask(releases.claimant, {host: (target.into,) for host, target in targets.items()})
+    for host, owner in owners.items():
+        if owner != host:
+            sharing = fold(name for name in owners if owners[name] == owner)
+            raise WorkError(
+                f"{sharing} share the folder {targets[host].into}, so they cannot be switched one by one",
+                hint="use a local disk, put {{ host.name }} in `into`, or roll out to one of them",
+            )

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
+
+from clusterctl.fleet.files import disk
+from clusterctl.model.errors import WorkError
 
 Phase = Literal["switched", "gated", "failed"]
 HISTORY_LIMIT = 50
@@ -114,3 +120,83 @@ def last_rollout(found: Mapping[str, Destination]) -> list[str]:
     if marks and not rollouts:
         rollouts = {max(marks.values(), key=lambda mark: mark.at).rollout}
     return [host for host, mark in marks.items() if mark.rollout in rollouts]
+
+
+def read_journal(into: Path) -> Journal:
+    journal = disk.read_document(into / ".clusterctl/journal.json", Journal.from_json) or Journal()
+    pending = journal.pending
+    # The link is what jobs see. If it is as it was before, the switch was taken back or never made.
+    if pending and read_link(into) == pending.previous != link_to(pending.mark.release):
+        return Journal(journal.history)
+    return journal
+
+
+def write_journal(into: Path, journal: Journal) -> None:
+    disk.write_document(into / ".clusterctl/journal.json", journal.to_json())
+
+
+def _shorten(into: Path, history: Sequence[Mark]) -> None:
+    """Going back must work on a full disk, where the journal can only be overwritten in place."""
+    try:
+        write_journal(into, Journal(tuple(history)))
+    except OSError:
+        with suppress(OSError):
+            disk.overwrite_document(into / ".clusterctl/journal.json", Journal(tuple(history)).to_json())
+
+
+def read_link(into: Path) -> str | None:
+    current = into / "current"
+    if current.is_symlink():
+        return os.readlink(current)  # noqa: PTH115 (Path would tidy it)
+    if current.exists():
+        raise WorkError(f"{current} is not a link", hint="move it away; a rollout never replaces real files")
+    return None
+
+
+def replace_link(link: Path, text: str, draft: Path) -> None:
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(text)
+    draft.replace(link)
+
+
+def point_current(into: Path, link: str | None) -> None:
+    if link is None:
+        (into / "current").unlink(missing_ok=True)
+    else:
+        replace_link(into / "current", link, into / ".clusterctl/current.new")
+    disk.sync(into)
+
+
+@disk.explained()
+def note(into: Path, phase: Phase) -> None:
+    journal = read_journal(into)
+    if journal.pending:
+        write_journal(into, replace(journal, pending=replace(journal.pending, phase=phase)))
+
+
+@disk.explained()
+def restore(into: Path) -> str | None:
+    """Take back an unfinished rollout, and give the link as it is now."""
+    journal = read_journal(into)
+    if journal.pending:
+        previous = journal.pending.previous
+        if previous is not None and previous != read_link(into) and not (into / previous).is_dir():
+            raise WorkError(f"the previous release, {into / previous}, is gone")
+        point_current(into, previous)
+        _shorten(into, journal.history)
+    return read_link(into)
+
+
+@disk.explained()
+def undo(into: Path) -> str | None:
+    """Take back the last rollout, finished or not."""
+    journal = read_journal(into)
+    if not journal.pending:
+        *history, last = journal.history
+        previous = link_to(history[-1].release)
+        try:
+            write_journal(into, Journal(tuple(history), Pending(last, previous, "switched")))
+        except OSError:  # a full disk
+            point_current(into, previous)
+            _shorten(into, history)
+    return restore(into)

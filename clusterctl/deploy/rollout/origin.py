@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,12 +11,30 @@ from clusterctl.deploy.artifacts import Artifact
 from clusterctl.deploy.build.step import BuildAction, Built
 from clusterctl.deploy.hostwork import Asker, Prober, look_at
 from clusterctl.deploy.platform import Platform
-from clusterctl.deploy.rollout import archives
+from clusterctl.deploy.rollout import archives, releases
 from clusterctl.deploy.rollout.spec import RolloutSpec
 from clusterctl.fleet.files import disk, manifest
 from clusterctl.model.errors import InputError, WorkError, suggest
 from clusterctl.plan.verb import Scope
 from clusterctl.playbook.nodes import Node
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What one host is to get."""
+
+    into: Path
+    artifact: Artifact
+    python: str | None
+    spec: RolloutSpec
+
+    @property
+    def release(self) -> str:
+        return self.artifact.manifest.release
+
+    @property
+    def folder(self) -> str:
+        return str(releases.release_dir(self.into, self.release))
 
 
 class FromBuild:

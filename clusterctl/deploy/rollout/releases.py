@@ -8,27 +8,33 @@ INTO/.clusterctl/                   journal.json, owner, manifests/HASH.{json,ve
 import hashlib
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from clusterctl.deploy.rollout import envscript
 from clusterctl.deploy.rollout.journal import (
     HISTORY_LIMIT,
     Destination,
     Journal,
     Mark,
     Pending,
-    Phase,
     link_to,
+    point_current,
+    read_journal,
+    read_link,
     release_of,
+    replace_link,
+    write_journal,
 )
 from clusterctl.fleet.files import disk, transfer
 from clusterctl.fleet.files.manifest import RELEASE_DIGITS, Entry, Manifest, damaged, file_entry, strays
 from clusterctl.model import paths
 from clusterctl.model.errors import WorkError
 
+ENV_SCRIPT = "env.sh"
+_VENDOR = re.compile(r"(?:(.*)/)?(?:op_impl/ai_core|op_api/lib|op_proto/(?:lib|inc))")
 _RELEASE = re.compile(f"[0-9a-f]{{{RELEASE_DIGITS}}}")
 
 
@@ -44,51 +50,6 @@ def _record(into: Path, release: str) -> Path:
     return into / ".clusterctl/manifests" / f"{release}.json"
 
 
-def _journal(into: Path) -> Journal:
-    journal = disk.read_document(into / ".clusterctl/journal.json", Journal.from_json) or Journal()
-    pending = journal.pending
-    # The link is what jobs see. If it is as it was before, the switch was taken back or never made.
-    if pending and _link(into) == pending.previous != link_to(pending.mark.release):
-        return Journal(journal.history)
-    return journal
-
-
-def _write(into: Path, journal: Journal) -> None:
-    disk.write_document(into / ".clusterctl/journal.json", journal.to_json())
-
-
-def _shorten(into: Path, history: Sequence[Mark]) -> None:
-    """Going back must work on a full disk, where the journal can only be overwritten in place."""
-    try:
-        _write(into, Journal(tuple(history)))
-    except OSError:
-        with suppress(OSError):
-            disk.overwrite_document(into / ".clusterctl/journal.json", Journal(tuple(history)).to_json())
-
-
-def _link(into: Path) -> str | None:
-    current = into / "current"
-    if current.is_symlink():
-        return os.readlink(current)  # noqa: PTH115 (Path would tidy it)
-    if current.exists():
-        raise WorkError(f"{current} is not a link", hint="move it away; a rollout never replaces real files")
-    return None
-
-
-def _replace_link(link: Path, text: str, draft: Path) -> None:
-    draft.unlink(missing_ok=True)
-    draft.symlink_to(text)
-    draft.replace(link)
-
-
-def _point(into: Path, link: str | None) -> None:
-    if link is None:
-        (into / "current").unlink(missing_ok=True)
-    else:
-        _replace_link(into / "current", link, into / ".clusterctl/current.new")
-    disk.sync(into)
-
-
 def _registry() -> Path:
     return paths.host_dir() / "destinations"
 
@@ -102,7 +63,7 @@ def destinations() -> dict[str, str | None]:
         if into and (into / ".clusterctl/journal.json").exists():
             found[str(into)] = None
             with suppress(WorkError):  # `inspect` reports it, and the other destinations still count
-                mark = _journal(into).latest
+                mark = read_journal(into).latest
                 found[str(into)] = mark.name if mark else None
     return found
 
@@ -116,7 +77,7 @@ def lock_name(into: Path) -> str:
 def claim(into: Path, host: str) -> None:
     """Hosts that share the folder overwrite each other's claim, which `claimant` then shows."""
     (into / ".clusterctl").mkdir(parents=True, exist_ok=True)
-    _replace_link(into / ".clusterctl/owner", host, into / f".clusterctl/owner.{host}")
+    replace_link(into / ".clusterctl/owner", host, into / f".clusterctl/owner.{host}")
 
 
 @disk.explained()
@@ -127,11 +88,11 @@ def claimant(into: Path) -> str:
 @disk.explained()
 def inspect(into: Path, verify: bool = True) -> Destination:
     """With `verify`, the live release is read in full."""
-    link = _link(into)
+    link = read_link(into)
     release = release_of(link) or ""
     found = changes(into, release) if verify and _RELEASE.fullmatch(release) else ()
     names = {path.stem: path.read_text("utf-8") for path in into.glob(".clusterctl/manifests/*.version")}
-    return Destination(str(into), link, _journal(into), tuple(_releases(into)), found, names)
+    return Destination(str(into), link, read_journal(into), tuple(_releases(into)), found, names)
 
 
 @disk.explained()
@@ -166,12 +127,40 @@ def changes(into: Path, release: str, additions: bool = True) -> tuple[str, ...]
     return (*found, *(f"{path} was added" for path in added))
 
 
+def vendor_dirs(manifest: Manifest) -> list[str]:
+    """The Ascend vendor folders, wherever they lie; "" is the release itself."""
+    found = (_VENDOR.fullmatch(entry.path) for entry in manifest.entries if entry.kind == "folder")
+    return sorted({match[1] or "" for match in found if match})
+
+
+def library_dirs(manifest: Manifest) -> list[str]:
+    paths = {entry.path for entry in manifest.entries}
+    wanted = ["lib", "lib64", *(f"{vendor}/op_api/lib".lstrip("/") for vendor in vendor_dirs(manifest))]
+    at_top = any("/" not in path and re.search(r"\.so(\.|$)", path) for path in paths)
+    return [""] * at_top + [folder for folder in wanted if folder in paths]
+
+
+def env_script(manifest: Manifest, release_dir: str) -> str:
+    """It names the release's own folder, not `current`, so that a running job never sees two releases."""
+    lines = ["# Written by clusterctl. Source it before starting a job."]
+    lines += [f"export CLUSTERCTL_RELEASE={shlex.quote(release_dir)}"]
+    lines += _prepend("PATH", [entry.path for entry in manifest.entries if entry.path == "bin"], release_dir)
+    lines += _prepend("LD_LIBRARY_PATH", library_dirs(manifest), release_dir)
+    lines += _prepend("ASCEND_CUSTOM_OPP_PATH", vendor_dirs(manifest), release_dir)
+    return "\n".join(lines) + "\n"
+
+
+def _prepend(variable: str, folders: Sequence[str], release_dir: str) -> list[str]:
+    value = shlex.quote(":".join(f"{release_dir}/{folder}".rstrip("/") for folder in folders))
+    return [f'export {variable}={value}"${{{variable}:+:${variable}}}"'] if folders else []
+
+
 def _installed(into: Path, manifest: Manifest) -> tuple[Manifest, bytes | None]:
     """The artifact with this host's env script, unless it brings its own."""
-    if any(entry.path == envscript.NAME for entry in manifest.entries):
+    if any(entry.path == ENV_SCRIPT for entry in manifest.entries):
         return manifest, None
-    script = os.fsencode(envscript.render(manifest, str(release_dir(into, manifest.release))))
-    entry = file_entry(envscript.NAME, 0o644, len(script), hashlib.sha256(script).hexdigest())
+    script = os.fsencode(env_script(manifest, str(release_dir(into, manifest.release))))
+    entry = file_entry(ENV_SCRIPT, 0o644, len(script), hashlib.sha256(script).hexdigest())
     return Manifest((*manifest.entries, entry)), script
 
 
@@ -187,7 +176,7 @@ def begin(into: Path, manifest: Manifest) -> transfer.Pieces:
     try:
         incoming.mkdir(parents=True, exist_ok=True)
         if script and installed.entries[-1] in lacking:
-            (incoming / envscript.NAME).write_bytes(script)
+            (incoming / ENV_SCRIPT).write_bytes(script)
         return transfer.prepare(incoming, lacking)
     except (OSError, WorkError):
         disk.remove(incoming)
@@ -232,24 +221,17 @@ def _repair(root: Path, incoming: Path, entries: list[Entry]) -> None:
 
 @disk.explained()
 def switch(into: Path, mark: Mark) -> None:
-    journal = _journal(into)
-    previous = journal.pending.previous if journal.pending else _link(into)
+    journal = read_journal(into)
+    previous = journal.pending.previous if journal.pending else read_link(into)
     if not (entry := _registry() / f"{lock_name(into)}.json").exists():
         disk.write_document(entry, {"into": str(into)})
-    _write(into, replace(journal, pending=Pending(mark, previous, "switched")))
-    _point(into, link_to(mark.release))
-
-
-@disk.explained()
-def note(into: Path, phase: Phase) -> None:
-    journal = _journal(into)
-    if journal.pending:
-        _write(into, replace(journal, pending=replace(journal.pending, phase=phase)))
+    write_journal(into, replace(journal, pending=Pending(mark, previous, "switched")))
+    point_current(into, link_to(mark.release))
 
 
 @disk.explained()
 def commit(into: Path) -> None:
-    journal = _journal(into)
+    journal = read_journal(into)
     if journal.pending:
         history, mark = journal.history, journal.pending.mark
         before = release_of(journal.pending.previous) or ""
@@ -257,41 +239,13 @@ def commit(into: Path) -> None:
             if history and before not in (history[-1].release, mark.release) and before in _releases(into):
                 history = (*history, replace(history[-1], release=before))  # somebody went back by hand
             history = (*history, mark)[-HISTORY_LIMIT:]
-        _write(into, Journal(history))
-
-
-@disk.explained()
-def restore(into: Path) -> str | None:
-    """Take back an unfinished rollout, and give the link as it is now."""
-    journal = _journal(into)
-    if journal.pending:
-        previous = journal.pending.previous
-        if previous is not None and previous != _link(into) and not (into / previous).is_dir():
-            raise WorkError(f"the previous release, {into / previous}, is gone")
-        _point(into, previous)
-        _shorten(into, journal.history)
-    return _link(into)
-
-
-@disk.explained()
-def undo(into: Path) -> str | None:
-    """Take back the last rollout, finished or not."""
-    journal = _journal(into)
-    if not journal.pending:
-        *history, last = journal.history
-        previous = link_to(history[-1].release)
-        try:
-            _write(into, Journal(tuple(history), Pending(last, previous, "switched")))
-        except OSError:  # a full disk
-            _point(into, previous)
-            _shorten(into, history)
-    return restore(into)
+        write_journal(into, Journal(history))
 
 
 @disk.explained()
 def prune(into: Path, keep: int) -> None:
     """Remove the oldest of our releases beyond `keep`. One that was never live goes first."""
-    journal = _journal(into)
+    journal = read_journal(into)
     age = {mark.release: index for index, mark in enumerate(journal.history)}
     ranked = sorted(_releases(into), key=lambda release: age.get(release, -1), reverse=True)
     _drop(into, journal, ranked[keep:])
@@ -300,14 +254,14 @@ def prune(into: Path, keep: int) -> None:
 @disk.explained()
 def drop_unused(into: Path, wanted: str) -> None:
     """Remove what earlier failed rollouts left. The wanted release stays for the next try."""
-    journal = _journal(into)
+    journal = read_journal(into)
     used = {wanted, *(mark.release for mark in journal.history)}
     _drop(into, journal, [release for release in _releases(into) if release not in used])
 
 
 def _drop(into: Path, journal: Journal, doomed: list[str]) -> None:
     """Never a live, previous or loaded release."""
-    spared = {release_of(_link(into)), *(mark.release for mark in journal.history[-2:])}
+    spared = {release_of(read_link(into)), *(mark.release for mark in journal.history[-2:])}
     if journal.pending:
         spared |= {journal.pending.mark.release, release_of(journal.pending.previous)}
     for release in set(doomed) - spared - (_loaded(into) if doomed else set()):

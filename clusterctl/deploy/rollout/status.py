@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.deploy.hostwork import Asker
-from clusterctl.deploy.rollout import releases
+from clusterctl.deploy.rollout import journal, releases
 from clusterctl.deploy.rollout.execution import SWITCH_TIMEOUT_S, lock_destinations
 from clusterctl.deploy.rollout.journal import Destination, last_rollout, release_of
 from clusterctl.fleet.files.transfer import DISK_TIMEOUT_S
@@ -155,7 +155,7 @@ class _Undo:
     def execute(self, runner: Runner) -> Done:
         args = {host: (Path(each.into),) for host, each in self.found.items()}
         with runner.must_finish("wait: the undo is nearly done, and will say which release each host has"):
-            undone = runner.fleet.each(releases.undo, args, timeout_s=SWITCH_TIMEOUT_S)
+            undone = runner.fleet.each(journal.undo, args, timeout_s=SWITCH_TIMEOUT_S)
         rows = []
         for host, before in self.found.items():
             mark = before.journal.latest

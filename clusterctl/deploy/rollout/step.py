@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.deploy.hostwork import Asker, Prober, own_keys, read_each
-from clusterctl.deploy.rollout import envscript, releases
+from clusterctl.deploy.rollout import releases
 from clusterctl.deploy.rollout.execution import Rollout, lock_destinations
 from clusterctl.deploy.rollout.gate import Wave
-from clusterctl.deploy.rollout.origin import FromBuild, FromPath
+from clusterctl.deploy.rollout.origin import FromBuild, FromPath, Target
 from clusterctl.deploy.rollout.spec import RolloutSpec, split
-from clusterctl.deploy.rollout.staging import Target
 from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError
 from clusterctl.model.hosts import fold
@@ -74,8 +73,10 @@ class RolloutAction:
             }
             rollout = Rollout(runner, self._spec, targets)
             done = rollout.run(self._waves_for(rollout.ungated, runner), self._prober.moved(moves))
-            if done.status == "ok" and any(each.manifest.has(envscript.NAME) for each in artifacts.values()):
-                runner.say(f"the artifact has its own {envscript.NAME}, so none was written")
+            if done.status == "ok" and any(
+                each.manifest.has(releases.ENV_SCRIPT) for each in artifacts.values()
+            ):
+                runner.say(f"the artifact has its own {releases.ENV_SCRIPT}, so none was written")
             return done
 
     def _up_to_date(self) -> list[str]:
