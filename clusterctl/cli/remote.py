@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from clusterctl.fleet.fleet import Fleet
     from clusterctl.model.launch import Output
 
-INTERRUPTED = 130
-
 
 @contextmanager
 def _connected(
@@ -52,7 +50,7 @@ def _report(errors: Mapping[str, str], hosts: Sequence[str], cancel: threading.E
         terminal.line(line, style="red")
     if errors and (passed := fold(host for host in hosts if host not in errors)):
         terminal.line(f"Passed: {passed}.")
-    return INTERRUPTED if cancel.is_set() else int(bool(errors))
+    return 130 if cancel.is_set() else int(bool(errors))
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -50,11 +50,12 @@ def status_command(target: str | None, check: bool, same: bool, as_json: bool, *
       clusterctl rollout status /opt/ops --hosts 'gpu[01-16]' --check --same
     """
     from clusterctl.deploy.rollout.status import status
+    from clusterctl.fleet.names import left_out_lines
     from clusterctl.run.run import Options
 
     found = status(Options(**connection), target)
-    for host, reason in found.left_out.items():
-        Terminal(stderr=True).warn(f"left out {host}: {reason}")
+    for line in left_out_lines(found.left_out):
+        Terminal(stderr=True).warn(line)
     if as_json:
         print_json(found)
     else:

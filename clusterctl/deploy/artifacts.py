@@ -45,7 +45,7 @@ def workspace() -> Iterator[Path]:
 
 @disk.explained()
 def find(key: str) -> Artifact | None:
-    """The cached artifact, read back in full. A damaged one is removed, and reported by disk.Damaged."""
+    """The cached artifact, read back in full. A damaged one is removed, and raises DamagedDocument."""
     folder = _cache() / key
 
     def decode(record: dict[str, Any]) -> Artifact:
@@ -54,13 +54,13 @@ def find(key: str) -> Artifact | None:
 
     if not folder.exists():
         return None
-    with suppress(disk.Damaged):
+    with suppress(disk.DamagedDocument):
         artifact = disk.read_document(folder / "artifact.json", decode)
         if artifact and not damaged(artifact.root, artifact.manifest.entries):
             os.utime(folder)
             return artifact
     disk.remove(folder)
-    raise disk.Damaged(f"the cached artifact in {folder} was damaged")
+    raise disk.DamagedDocument(f"the cached artifact in {folder} was damaged")
 
 
 @disk.explained()

@@ -100,7 +100,7 @@ def test_a_cut_archive_is_refused(tmp_path, mode, kept_bytes):
     """1536 is the end of the first member, where tarfile sees a whole archive."""
     archive = tar(tmp_path / "archive", [("a", os.urandom(1024)), ("b", os.urandom(4096))], mode)
     os.truncate(archive, kept_bytes)
-    with pytest.raises(InputError, match="not a whole tar or zip archive"):
+    with pytest.raises(InputError, match="not a complete tar or zip archive"):
         archives.inspect(archive, None)
 
 

@@ -58,7 +58,7 @@ def of_build(name):
         ([rollout(subdir="../escaping")], "leaves the folder"),
         ([rollout(**{"from": "escaping"})], "the link 'a' leaves its folder"),
         ([rollout(**{"from": "empty"})], "holds no files"),
-        ([rollout(**{"from": "a.tar"})], "not a whole tar or zip"),
+        ([rollout(**{"from": "a.tar"})], "not a complete tar or zip"),
         ([rollout(**{"from": "a.tar"}, sha256="a" * 64)], "wrong checksum"),
         ([rollout(sha256="a" * 64)], "this is a folder"),
         ([rollout(waves=[1, 1, 1])], "cumulative"),

@@ -229,7 +229,7 @@ def test_the_cache_keeps_the_first_of_two_builds_drops_a_damaged_one_and_is_boun
     first = cache("key", "one")
     assert cache("key", "two") == first == artifacts.find("key")
     (first.root / "op").write_text("eno")
-    with pytest.raises(disk.Damaged):
+    with pytest.raises(disk.DamagedDocument):
         artifacts.find("key")
     assert artifacts.find("key") is None
     for number in range(artifacts.KEPT_BUILDS + 2):

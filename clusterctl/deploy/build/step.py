@@ -221,7 +221,7 @@ class BuildAction:
 def _cached(group: BuildGroup, runner: Runner) -> Artifact | None:
     try:
         return artifacts.find(group.key)
-    except disk.Damaged as error:
+    except disk.DamagedDocument as error:
         runner.warn(f"{error.message}, so it is built again")
         return None
 

@@ -71,7 +71,7 @@ def _opened(path: Path, sha256: str | None) -> Iterator[list[Member]]:
                 yield _checked(_tar_members(tarred, str(path)), str(path))
     except (*_BROKEN, OSError) as error:
         reason = str(error).partition("\n")[0].rstrip(":")
-        raise InputError(f"not a whole tar or zip archive ({reason})", where=str(path)) from None
+        raise InputError(f"not a complete tar or zip archive ({reason})", where=str(path)) from None
 
 
 def _tar_members(archive: tarfile.TarFile, where: str) -> Iterator[Member]:

@@ -114,7 +114,7 @@ def changes(into: Path, release: str, additions: bool = True) -> tuple[str, ...]
         manifest = disk.read_document(
             _record(into, release), lambda record: Manifest.from_json(record["entries"])
         )
-    except disk.Damaged:
+    except disk.DamagedDocument:
         manifest = None
     if manifest is None:
         return (f"the manifest of {release} is missing or damaged",)

@@ -13,6 +13,7 @@ from clusterctl.deploy.rollout.execution import SWITCH_TIMEOUT_S, lock_destinati
 from clusterctl.deploy.rollout.journal import Destination, last_rollout, release_of
 from clusterctl.fleet.files.transfer import DISK_TIMEOUT_S
 from clusterctl.fleet.links import list_reasons
+from clusterctl.fleet.names import left_out_lines
 from clusterctl.model.errors import InputError, WorkError, suggest
 from clusterctl.model.launch import Rank
 from clusterctl.model.records import Deployment, RunRecord
@@ -64,7 +65,7 @@ def status(options: Options, target: str | None) -> FleetReleases:
                 for host in hosts
             ]
             mixed += [into] if is_mixed([each for each in found.values.values() if each.release]) else []
-        return FleetReleases(rows, run.inventory.left_out, mixed)
+        return FleetReleases(rows, run.inventory.drained | run.inventory.left_out, mixed)
 
 
 def is_mixed(found: Sequence[Destination]) -> bool:
@@ -113,8 +114,8 @@ def undo(options: Options, target: str | None, listener: Listener) -> RunRecord:
     with open_run("rollout undo", options, listener) as run, ExitStack() as locks:
         ask, intos = Asker(run.fleet, run.cancel), dict[str, Path]()
         destinations = _destinations(ask, [each.name for each in run.hosts()], target)
-        for host, reason in run.inventory.left_out.items():
-            run.warn(f"left out {host}: {reason}")
+        for line in left_out_lines(run.inventory.drained | run.inventory.left_out):
+            run.warn(line)
         for into, hosts in destinations.items():
             if twice := intos.keys() & hosts:
                 hint = f"name one of {', '.join(destinations)}"

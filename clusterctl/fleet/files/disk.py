@@ -81,7 +81,7 @@ def write_text(path: Path, text: str) -> None:
     sync(path.parent)
 
 
-class Damaged(WorkError):
+class DamagedDocument(WorkError):
     """A stored document cannot be understood."""
 
 
@@ -95,7 +95,9 @@ def read_document(path: Path, decode: Callable[[dict[str, Any]], T]) -> T | None
         if (version := document["format"]) <= FORMAT:
             return decode(document)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, ClusterctlError):
-        raise Damaged(f"{path} is damaged", hint="remove it and apply again; its history is lost") from None
+        raise DamagedDocument(
+            f"{path} is damaged", hint="remove it and apply again; its history is lost"
+        ) from None
     raise WorkError(f"{path} has format {version}, from a newer clusterctl", hint="upgrade clusterctl")
 
 
