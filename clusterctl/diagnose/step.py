@@ -73,14 +73,23 @@ class DiagnoseAction:
             for line in lines:
                 runner.warn(line)
             return Done("ok", diagnosis=found, outcomes=tuple(HostOutcome(host, "ok") for host in hosts))
-        reasons = bad_hosts(found)
-        outcomes = tuple(
-            HostOutcome(host, "ok")
-            if host in found.healthy
-            else HostOutcome(host, "failed", reasons.get(host, "it never ran normally with another host"))
-            for host in hosts
-        )
+        outcomes = host_outcomes(found, bad_hosts(found), list(hosts))
         return Done("failed", "\n".join([*lines, *bench.missed[:1]]), diagnosis=found, outcomes=outcomes)
+
+
+def host_outcomes(found: Diagnosis, bad: Mapping[str, str], hosts: Sequence[str]) -> tuple[HostOutcome, ...]:
+    """A host fails only on evidence against it. One that was merely not cleared has stopped."""
+    doubts = [each for each in found.suspects if each.kind in ("host", "gpu", "nic") and each.slowdown > 0.5]
+    reasons = {each.hosts[0]: f"{headline(each)} (unconfirmed)" for each in doubts} | dict(bad)
+
+    def outcome(host: str) -> HostOutcome:
+        if host in reasons:
+            return HostOutcome(host, "failed", reasons[host])
+        if host in found.healthy:
+            return HostOutcome(host, "ok")
+        return HostOutcome(host, "stopped", "its runs with other hosts did not show whether it is healthy")
+
+    return tuple(map(outcome, hosts))
 
 
 def _findings(found: Diagnosis) -> list[str]:

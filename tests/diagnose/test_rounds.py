@@ -5,8 +5,10 @@ import itertools
 import pytest
 
 from clusterctl.diagnose.lanes import Lane, Layout, narrow
+from clusterctl.diagnose.live import bad_hosts
 from clusterctl.diagnose.rounds import investigate, round_robin
-from clusterctl.model.records import Suspect
+from clusterctl.diagnose.step import host_outcomes
+from clusterctl.model.records import Diagnosis, Suspect
 from tests.diagnose.simulation import Fabric, blame_trials
 
 
@@ -119,6 +121,14 @@ def test_the_full_sweep_has_every_pair_once(count):
         itertools.combinations(hosts, 2)
     )
     assert len(rounds) <= count - 1 + count % 2
+
+
+def test_a_step_fails_a_host_only_on_evidence_against_it():
+    losses = {"sure": (0.2, True), "far": (0.7, False), "near": (0.2, False)}
+    suspects = tuple(Suspect("host", (host,), None, *each) for host, each in losses.items())
+    found = Diagnosis(3, suspects, healthy=("good",), undecided=("open",))
+    outcomes = host_outcomes(found, bad_hosts(found), [*losses, "good", "open"])
+    assert [each.status for each in outcomes] == ["failed", "failed", "stopped", "ok", "stopped"]
 
 
 OWN_NICS = [(0, 0), (1, 1), (2, 2)]
