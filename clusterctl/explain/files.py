@@ -84,7 +84,7 @@ def _read(inquiry: verdict.Inquiry, name: str, raw: io.BufferedReader) -> bool:
         _scan(
             inquiry, name, iter(text.splitlines() if '"communicators' not in text else ()), only_labelled=True
         )
-    elif "\0" in text[:1024]:
+    elif {"\0", "\ufffd"} <= set(text[:1024]):
         inquiry.missing.append(f"{name}: it is compressed, or is neither text nor a dump")
     else:
         _scan(inquiry, name, lines_of(raw, name))

@@ -62,12 +62,13 @@ class Scan:
         self._progress: dict[str, dict[int, tuple[int, int]]] = {}  # by group and rank: launched, completed
         self._locked: set[int] = set()
         self._in_traceback: set[Speaker] = set()
+        self._threw = False
         self._root_cause: dict[str, str] | None = None
 
     def feed(
         self, text: str, number: int | None = None, host: str | None = None, rank: int | None = None
     ) -> None:
-        text = strip_colour(text)
+        text = strip_colour(text).replace("\t", " ").replace("\xa0", " ").replace("\0", "")
         signs = causes.match(line := untag(text))
         if not (signs or self._root_cause is not None or _WORTH_READING.search(line)):
             return
@@ -91,6 +92,7 @@ class Scan:
             self._in_traceback.add(who)
         elif thrown:
             self._in_traceback.discard(who)
+            self._threw = True
         if any(each.tag == "echo" for each in signs) or (errors and _ECHO.search(line)):
             if (who, "own") not in self._failures:
                 self.bystanders.add(who)
@@ -137,6 +139,14 @@ class Scan:
         elif size_found := _SIZE.search(line):
             self.size = max(self.size, int(size_found[1]))
 
+    @property
+    def shows_failure(self) -> bool:
+        """A job that passed can print warnings and errors too."""
+        ended = any(kind == "ending" for _, kind in self._failures)
+        return bool(self._threw or ended or self.bystanders) or any(
+            each.kind in ("fatal", "cause") for each in self.signs
+        )
+
     def failure_of(self, host: str, rank: int | None) -> Failure | None:
         return self._failures.get(((host, rank), "own"))
 
@@ -148,6 +158,8 @@ class Scan:
             if each.kind == "own"
             or (each.rank not in echoing and (each.kind == "ending" or not self.bystanders))
         ]
+        if self._timeouts:  # a waiter's end has many forms, so an error of no known rank proves nothing
+            found = [each for each in found if each.rank is not None or each.host]
         first = min(found, key=lambda each: each.kind == "vague", default=None)
         # A rank's own line may lack the host or the rank, which its launcher gives later.
         for later in (each for each in found if each.kind == "ending"):

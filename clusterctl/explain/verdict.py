@@ -81,11 +81,11 @@ def hang(inquiry: Inquiry) -> Explanation | None:
 
 
 def crash(inquiry: Inquiry) -> Explanation | None:
-    """The first failure in the job's output. Beside a hang, a line that only looks like an error is none."""
+    """The first failure in the job's output."""
     first = inquiry.scan.first_failure()
     if first is None:
         return None
-    if first.kind == "vague" and not any(sign.kind == "fatal" for sign in inquiry.scan.signs):
+    if not inquiry.scan.shows_failure:
         return Explanation(
             "unknown", causes=(f"Nothing shows that the job failed. The first error is: {first.quote}",)
         )
@@ -150,7 +150,7 @@ def worded(found: Explanation, inquiry: Inquiry) -> Explanation:
         culprits.append(Culprit(each.rank, host, evidence))
     said = [words.sentence(f"{name(each)} {each.evidence}") for each in culprits[:_SENTENCES]]
     if more := len(culprits[_SENTENCES:]):
-        said.append(f"{plural(more, 'more rank')} are named in the JSON.")
+        said.append(f"See --json for {plural(more, 'more rank')}.")
     absent = waits.everyone(inquiry.dumps) - inquiry.dumps.keys() - inquiry.damaged
     no_dump = [f"flight recorder: no dump of {words.ranks(absent)}"] if absent else []
     return replace(

@@ -52,7 +52,7 @@ def supervise(
         watch.over.set()
     # A job that ends while its timeout is being explained has still run too long.
     if (limit := watch.reached) and not cancel.is_set():
-        return replace(outcome, stopped=limit, cause=None if outcome.ok else outcome.cause), watch.explanation
+        return replace(outcome, stopped=limit), watch.explanation
     if outcome.cause is None:
         return outcome, None
     from clusterctl.explain.ended import after_failure

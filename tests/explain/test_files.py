@@ -385,14 +385,27 @@ LOGS = {
         "called BROADCAST",
     ),
     "all time out": ([SIZE, *map(timeout, range(4))], "hung", [], "network"),
+    "an unlabelled error after timeouts": (
+        [timeout(0), IDLE, "Traceback (most recent call last):", "RuntimeError: worker exited"],
+        "hung",
+        [2],
+        "never launched",
+    ),
+    "only a warning": (
+        ["a:7:7 [0] init.cc:1 NCCL WARN something new", "step 2"],
+        "unknown",
+        [],
+        "Nothing shows",
+    ),
     "only noise": (["step 1", "ERROR could not upload the chart", "step 2"], "unknown", [], "Nothing shows"),
 }
 
 
+@pytest.mark.parametrize("space", [" ", "\t", "\xa0"])
 @pytest.mark.parametrize("name", LOGS)
-def test_log(explain, name):
+def test_log(explain, name, space):
     lines, state, ranks, text = LOGS[name]
-    found = explain(lines)
+    found = explain([line if "std" in line else line.replace(" ", space) for line in lines])
     assert (found.state, named(found)) == (state, ranks)
     assert text in said(found)
 
