@@ -13,6 +13,7 @@ from clusterctl.model.hosts import check_host_count, expand_hosts
 from clusterctl.model.text import read_text, resolve
 
 MAX_HOSTFILE_BYTES = 8 << 20
+MAX_HOSTFILE_NAMES = 1 << 20
 
 _TERM = re.compile(r"(?:\[[^\][]*\]|[^\s,])+")
 _HOSTFILE_LINE = re.compile(r"(?:[\w.-]+@)?(?P<hosts>[^\s:=]+)(?::(?P<slots>[0-9]{1,9}))?(?P<rest>(?:\s.*)?)")
@@ -110,11 +111,16 @@ def _read_hostfile(path: Path) -> dict[str, int]:
     }
     ansible = any(_SECTION.fullmatch(line) or " ansible_" in line for line in lines.values())
     slots: dict[str, int] = {}
+    listed = 0
     for number, hosts, count in (_ansible_entries if ansible else _entries)(lines):
         try:
             if len(hosts) > _MAX_LINE_CHARS:
                 raise InputError(f"the line passes the limit of {_MAX_LINE_CHARS} characters")
-            names, given = _hostfile_line(hosts, count)
+            names, given = _hostfile_line(" ".join(hosts.split()), count)
+            if (listed := listed + len(names)) > MAX_HOSTFILE_NAMES:
+                raise InputError(
+                    f"with its repeats, the hostfile passes the limit of {MAX_HOSTFILE_NAMES} names"
+                )
             # A repeat adds a slot, but in an inventory it only puts the host in another group.
             slots.update(
                 {name: (max if ansible else operator.add)(given, slots.get(name, 0)) for name in names}
