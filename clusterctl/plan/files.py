@@ -5,6 +5,7 @@ import hashlib
 import os
 import threading
 import time
+from codecs import BOM_UTF8, BOM_UTF16_LE
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ from clusterctl.fleet.links import Answers, by_reason, list_reasons
 from clusterctl.model.errors import WorkError
 from clusterctl.model.launch import Rank
 from clusterctl.model.records import HostOutcome
-from clusterctl.model.text import resolve
+from clusterctl.model.text import decode, resolve
 from clusterctl.model.units import format_duration, format_size
 from clusterctl.plan.run import RunAction
 from clusterctl.plan.verb import BoundRank, Command, Done, Runner, Scope, Verb
@@ -256,14 +257,10 @@ def _read_script(node: Node, scope: Scope, name: str) -> bytes:
             f"{path} is over the limit of {format_size(MAX_SCRIPT_BYTES)}", "use `copy` and `run`"
         )
     data = path.read_bytes()
-    if data.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")) or data.partition(b"\n")[0].endswith(
-        b"\r"
-    ):
-        raise node.error(
-            f"{path} has Windows line endings or a byte order mark, so it cannot run",
-            "convert it with dos2unix",
-        )
-    return data
+    text = decode(data, keep_colour=True)
+    # A shell takes a CR or a byte order mark for part of a command. A program or a payload is left alone.
+    from_windows = b"\r\n" in data or b"\n" not in data or data.startswith((BOM_UTF8, BOM_UTF16_LE))
+    return text.encode() if from_windows and "\0" not in text and "\ufffd" not in text else data
 
 
 COPY = Verb(CopySpec, CopyAction, "Copy a file or folder to each host, unless it is there already.")

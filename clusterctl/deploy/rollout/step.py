@@ -39,8 +39,8 @@ class RolloutAction:
         self._prober = Prober(whole)
         self._done = self._up_to_date()
         self._waves = self._plan_waves([host for host in everyone if host not in self._done])
-        if not self._waves:  # a mistake in the gate is a mistake even when no host needs it today
-            self._plan_waves(everyone)
+        # The gate is checked and shown even when no host needs it today.
+        self._gate = [cell for wave in self._waves or self._plan_waves(everyone) for cell in wave.cells]
 
     def describe(self) -> Mapping[str, Any]:
         spec = self._spec
@@ -53,7 +53,7 @@ class RolloutAction:
             "soak_s": spec.soak,
             "on_failure": spec.on_failure,
             "compare": [rule.model_dump(exclude_defaults=True) for rule in spec.compare],
-            "gate": [cell for wave in self._waves for cell in wave.cells],
+            "gate": self._gate,
         }
 
     def execute(self, runner: Runner) -> Done:

@@ -134,17 +134,35 @@ def test_no_name_that_a_host_gives_leaves_its_folder(tmp_path, monkeypatch):
         ({"fetch": ["a/../../b"]}, "leaves its folder"),
         ({"fetch": []}, "at least one file"),
         ({"script": "echo hello"}, "use `shell` for commands"),
-        ({"script": "windows.sh"}, "Windows line endings"),
         ({"script": "large.sh"}, "over the limit of 1M"),
         ({"script": "."}, "not a file"),
     ],
 )
 def test_mistakes_in_a_step(tmp_path, step, message):
-    tree(tmp_path, {"ok.sh": "true", "windows.sh": "#!/bin/sh\r\ntrue\r\n", "large.sh": bytes((1 << 20) + 1)})
+    tree(tmp_path, {"ok.sh": "true", "large.sh": bytes((1 << 20) + 1)})
     tree(tmp_path, {"p.yaml": json.dumps({"steps": [{"name": "x", **step}]})})
     with pytest.raises(InputError, match=r"p\.yaml:1: ") as caught:
         plan_offline(load(tmp_path / "p.yaml"))
     assert message in str(caught.value)
+
+
+SCRIPT = "#!/bin/sh\necho é\n"
+
+
+@pytest.mark.parametrize(
+    ("saved", "sent"),
+    [
+        (SCRIPT.replace("\n", "\r\n").encode(), SCRIPT.encode()),
+        (SCRIPT.replace("\n", "\r").encode(), SCRIPT.encode()),
+        (SCRIPT.encode("utf-8-sig"), SCRIPT.encode()),
+        (SCRIPT.encode("utf-16"), SCRIPT.encode()),
+        (b"#!/bin/sh\nexit\n\0\r\n\xff", b"#!/bin/sh\nexit\n\0\r\n\xff"),
+    ],
+)
+def test_a_script_saved_on_windows_runs_and_a_payload_stays(tmp_path, saved, sent):
+    tree(tmp_path, {"a.sh": saved, "p.yaml": "steps: [{name: x, script: a.sh}]"})
+    (files,) = plan_offline(load(tmp_path / "p.yaml")).cells[0].action.scripts.values()
+    assert list(files.values()) == [sent]
 
 
 @pytest.mark.parametrize(
