@@ -45,6 +45,8 @@ def test_commands_run(page, tmp_path):
 
 def unknown_words(line):
     command, context = cli, click.Context(cli, **cli.context_settings)
+    if line.count("'") % 2:  # it stood inside quotes, as in sbatch --wrap '...'
+        line = line.rpartition("'")[0]
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     for word in lexer:

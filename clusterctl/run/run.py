@@ -144,6 +144,8 @@ class Run:
     def may_wait(self, number: int, earlier_signals: int) -> bool:
         """One signal stops the ranks and keeps the run. A second leaves at once, unless a step forbids it."""
         self._protected = self._execution.must_finish or self._protected
+        if number == signal.SIGTERM and self.began and "SLURM_JOB_ID" in os.environ:
+            return True  # Slurm may repeat it, and sends KILL when its own grace is over
         if earlier_signals or self._execution.abort.is_set():
             self._execution.abort.set()
             self.fleet.hurry.set()
