@@ -19,8 +19,8 @@ from clusterctl.model.records import RankRecord
 from clusterctl.model.units import format_cpulist, format_duration, plural
 
 if TYPE_CHECKING:
+    from clusterctl.plan.records import ShownPlan
     from clusterctl.plan.verb import Block, Cell
-    from clusterctl.run.records import ShownPlan
 
 MAX_VARIANTS = 8  # of one setting across ranks; --json has them all
 BY_LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -63,8 +63,9 @@ def plan_command(
         )
 
     from clusterctl.cli.live import Status
-    from clusterctl.run.apply import plan, plan_offline
-    from clusterctl.run.records import ShownPlan
+    from clusterctl.plan.offline import plan_offline
+    from clusterctl.plan.records import ShownPlan
+    from clusterctl.run.apply import plan
     from clusterctl.run.run import Options, load
 
     loaded = load(playbook, settings)
@@ -98,7 +99,7 @@ def validate_command(playbooks: tuple[Path, ...], settings: tuple[str, ...], as_
     Example:
       clusterctl validate playbooks/*.yaml
     """
-    from clusterctl.run.playbooks import validate
+    from clusterctl.plan.offline import validate
 
     found = validate(playbooks, settings)
     for each in found.playbooks:
@@ -140,7 +141,7 @@ def init_command(folder: Path, force: bool, as_json: bool) -> None:
     Example:
       clusterctl init my-cluster
     """
-    from clusterctl.run.playbooks import write_examples
+    from clusterctl.plan.offline import write_examples
 
     done = write_examples(folder, force=force)
     terminal = Terminal(stderr=as_json)

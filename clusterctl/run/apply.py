@@ -4,34 +4,17 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 
 from clusterctl.fleet.locks import HostsBusy
 from clusterctl.fleet.names import left_out_lines
 from clusterctl.model.errors import UnreachableError, WorkError
 from clusterctl.model.records import RunRecord
 from clusterctl.model.units import format_duration
-from clusterctl.plan.hosts import OfflineInventory
-from clusterctl.plan.planner import Plan, Planner
-from clusterctl.playbook.hosts import parse_hosts
+from clusterctl.plan.planner import Plan
 from clusterctl.playbook.loading import Playbook
 from clusterctl.run.control import INTERRUPTED
 from clusterctl.run.listener import Listener
 from clusterctl.run.run import Options, Run, open_run
-
-PLANNED_RUN_ID = "<run>"
-
-
-def plan_offline(
-    playbook: Playbook, hosts: str | None = None, topology: Path | None = None, fabric: Path | None = None
-) -> Plan:
-    only = parse_hosts(hosts) if hosts is not None else None
-    return Planner(playbook, OfflineInventory(only, topology), PLANNED_RUN_ID, fabric=fabric).plan()
-
-
-def rehearse(playbook: Playbook) -> None:
-    """Raise whatever mistake shows without knowing the hosts."""
-    Planner(playbook, OfflineInventory(), PLANNED_RUN_ID, rehearsal=True).plan()
 
 
 def plan(playbook: Playbook, options: Options, listener: Listener | None = None) -> Plan:

@@ -11,10 +11,10 @@ from clusterctl.model.records import Replacement, StepRecord
 from clusterctl.model.secrets import Secrets
 from clusterctl.model.units import format_duration
 from clusterctl.plan.failure import summary
+from clusterctl.plan.records import learn_secrets
 from clusterctl.plan.verb import Cell, Control
-from clusterctl.run.figures import Judged
 from clusterctl.run.listener import Listener
-from clusterctl.run.records import learn_secrets
+from clusterctl.run.outcomes import Judged
 from clusterctl.run.roster import Roster, to_replace
 from clusterctl.store import Store
 

@@ -34,6 +34,7 @@ from clusterctl.model.records import (
 from clusterctl.model.secrets import Secrets
 from clusterctl.plan.hosts import LiveInventory
 from clusterctl.plan.planner import Planner
+from clusterctl.plan.records import known_secrets
 from clusterctl.plan.verb import Cell
 from clusterctl.plan.verbs import VERBS
 from clusterctl.playbook.hosts import HostSelector, parse_hosts
@@ -41,7 +42,6 @@ from clusterctl.playbook.loading import Playbook, load_playbook
 from clusterctl.run import control
 from clusterctl.run.execution import Execution
 from clusterctl.run.listener import Listener
-from clusterctl.run.records import known_secrets
 from clusterctl.run.roster import Roster
 from clusterctl.run.sequence import run_cells
 from clusterctl.run.signals import cancel_on_signals

@@ -16,11 +16,10 @@ from clusterctl.model.launch import Launch, Outcome, Output
 from clusterctl.model.records import HostOutcome, StepRecord
 from clusterctl.model.result import Result
 from clusterctl.model.units import format_duration
+from clusterctl.plan.records import learn_secrets, rank_records, started_ranks, step_record, thinned
 from clusterctl.plan.verb import Cell, Done, FigureBound
 from clusterctl.run.execution import Attempt, Execution, Retrying
-from clusterctl.run.figures import Repeats, output_variables
-from clusterctl.run.outcomes import Launched, judged, with_hosts
-from clusterctl.run.records import learn_secrets, rank_records, started_ranks, step_record, thinned
+from clusterctl.run.outcomes import Launched, Repeats, judged, output_variables, with_hosts
 from clusterctl.store import StoreError
 
 CellOutput = Callable[[Cell, Output], None]

@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from clusterctl.fleet.names import left_out_lines
 from clusterctl.model.records import StepRecord
 from clusterctl.plan.failure import summary
+from clusterctl.plan.records import step_record
 from clusterctl.plan.verb import Block, Cell, FigureBound
 from clusterctl.playbook.loading import HOST_KEY
 from clusterctl.run.execution import Execution, Retrying
-from clusterctl.run.figures import Repeats, judge
-from clusterctl.run.records import step_record
+from clusterctl.run.outcomes import Repeats, judge
 from clusterctl.run.runner import MAX_FAILURES_IN_A_ROW, CellRunner, Surroundings
 
 

@@ -7,7 +7,7 @@ import tempfile
 import tracemalloc
 from pathlib import Path
 
-from clusterctl.run.apply import plan_offline
+from clusterctl.plan.offline import plan_offline
 from clusterctl.run.run import load
 from tests.benchmarks.measure import interleaved, report, spread, timed, verdict
 from tests.support import ROOT

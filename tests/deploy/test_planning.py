@@ -9,7 +9,7 @@ from clusterctl.deploy.build.builder import FirstError
 from clusterctl.deploy.rollout import gate
 from clusterctl.deploy.rollout.spec import CompareSpec, WaveSize, split
 from clusterctl.model.errors import InputError, WorkError
-from clusterctl.run.apply import plan_offline, rehearse
+from clusterctl.plan.offline import plan_offline, rehearse
 from clusterctl.run.run import load
 from tests.deploy.kit import tree
 from tests.support import clusterctl_json

@@ -2,8 +2,8 @@
 
 import textwrap
 
-from clusterctl.run.apply import plan_offline
-from clusterctl.run.records import rank_records
+from clusterctl.plan.offline import plan_offline
+from clusterctl.plan.records import rank_records
 from clusterctl.run.run import load
 
 

@@ -5,7 +5,7 @@ import resource
 import pytest
 
 from clusterctl.model.errors import InputError
-from clusterctl.run.apply import rehearse
+from clusterctl.plan.offline import rehearse
 from clusterctl.run.run import load
 from tests.plan.planning import plan, write
 from tests.support import clusterctl

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clusterctl.model.errors import InputError
+from clusterctl.plan.offline import rehearse
 from clusterctl.playbook.nodes import parse_yaml
-from clusterctl.run.apply import rehearse
 from clusterctl.run.run import load
 
 PLAYBOOK = """# 带宽测试

@@ -12,7 +12,7 @@ from clusterctl.fleet.files import copying, fetching, transfer
 from clusterctl.fleet.files.manifest import file_entry
 from clusterctl.fleet.links import Answers
 from clusterctl.model.errors import ClusterctlError, InputError, WorkError
-from clusterctl.run.apply import plan_offline
+from clusterctl.plan.offline import plan_offline
 from clusterctl.run.run import load
 from tests.deploy.kit import content, tree
 from tests.support import clusterctl

@@ -1,4 +1,4 @@
-from clusterctl.run.records import MAX_FULL_RANKS, thinned
+from clusterctl.plan.records import MAX_FULL_RANKS, thinned
 from clusterctl.store import codec
 from tests.plan.planning import plan, ranks
 

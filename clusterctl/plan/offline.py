@@ -1,4 +1,4 @@
-"""Work on playbook files that needs no cluster: checking them, and writing the examples."""
+"""Work on playbook files that needs no cluster: planning them, checking them, and writing the examples."""
 
 import shutil
 from collections.abc import Sequence
@@ -7,7 +7,13 @@ from pathlib import Path
 
 import clusterctl
 from clusterctl.model.errors import InputError
+from clusterctl.plan.hosts import OfflineInventory
+from clusterctl.plan.planner import Plan, Planner
+from clusterctl.plan.verbs import VERBS
+from clusterctl.playbook.hosts import parse_hosts
+from clusterctl.playbook.loading import Playbook, load_playbook
 
+PLANNED_RUN_ID = "<run>"
 EXAMPLE_FOLDERS = ("playbooks", "topology", "dashboards")
 
 
@@ -34,16 +40,25 @@ class Examples:
     kept: list[str] = field(default_factory=list)  # there already, and different
 
 
+def plan_offline(
+    playbook: Playbook, hosts: str | None = None, topology: Path | None = None, fabric: Path | None = None
+) -> Plan:
+    only = parse_hosts(hosts) if hosts is not None else None
+    return Planner(playbook, OfflineInventory(only, topology), PLANNED_RUN_ID, fabric=fabric).plan()
+
+
+def rehearse(playbook: Playbook) -> None:
+    """Raise whatever mistake shows without knowing the hosts."""
+    Planner(playbook, OfflineInventory(), PLANNED_RUN_ID, rehearsal=True).plan()
+
+
 def validate(paths: Sequence[Path], settings: Sequence[str]) -> Validation:
     return Validation([_validate(path, settings) for path in paths])
 
 
 def _validate(path: Path, settings: Sequence[str]) -> ValidatedPlaybook:
-    from clusterctl.run.apply import rehearse
-    from clusterctl.run.run import load
-
     try:
-        playbook = load(path, settings)
+        playbook = load_playbook(path, VERBS, settings)
         if not playbook.unset_vars:
             rehearse(playbook)
     except InputError as error:

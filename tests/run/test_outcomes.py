@@ -5,7 +5,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from clusterctl.model.launch import OUTPUT_LIMIT_BYTES
-from clusterctl.run.figures import parse_outputs
+from clusterctl.run.outcomes import parse_outputs
 
 SPEEDS = "'case $HOST in n2) x=2;; n3) x=9.5;; *) x=10;; esac; echo gbps=$x > $CLUSTERCTL_OUTPUT'"
 
