@@ -15,7 +15,7 @@ from clusterctl.plan.verb import Scope
 from clusterctl.playbook.nodes import Node
 
 LIBRARY_TOOLS = ("nccl", "hccl")
-# The built-in tool comes before torch only where it has run on the hardware.
+# On AMD and Ascend the built-in tool stays behind torch until it has run on that hardware.
 _AUTO_ORDER = {
     "cuda": ("nccl-tests", "nccl", "torch"),
     "rocm": ("rccl-tests", "torch", "nccl"),

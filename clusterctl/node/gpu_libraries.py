@@ -373,6 +373,7 @@ class Nccl(Collectives):
         self.version = f"{code // 10000}.{code // 100 % 100}.{code % 100}"
 
     def join(self, unique_id: bytes, rank: int, ranks: int) -> None:
+        os.environ["NCCL_COMM_BLOCKING"] = "1"  # a site's 0 would make calls return "in progress"
         self.comm = self.get("ncclCommInitRank", ranks, UniqueId.from_buffer_copy(unique_id), rank)
 
     def calls(
