@@ -17,7 +17,7 @@ _SPEAKER = re.compile(r"(?<![\w.-])([\w.-]{1,80}): Test \w+ failure|\[([\w.-]{1,
 _RANK_LABEL = re.compile(
     r"\[rank(\d{1,7})\]:|\[[^\[\]]{1,80},(\d{1,7})\](?:\[[^\[\]]*\])?<std|^\s*(\d{1,7}): |^\[(\d{1,7})\] "
 )
-_NUMERALS = str.maketrans("", "", "0123456789abcdef")
+_NUMERALS = b"0123456789abcdef"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,21 +50,26 @@ Signs = dict[Signature, Sighting]
 
 _TABLE = tomllib.loads(Path(__file__).with_name("signatures.toml").read_text())
 SIGNATURES = tuple(Signature(**row) for row in _TABLE["row"])
-_SHAPES = tuple((text.translate(_NUMERALS), text, sign) for sign in SIGNATURES for text in sign.text)
+_SHAPES = tuple(
+    (text.encode().translate(None, _NUMERALS).decode(), text, sign)
+    for sign in SIGNATURES
+    for text in sign.text
+)
 
 
 def match(line: str) -> list[Signature]:
     """A line that some row knows is never also an unknown error."""
-    if not (candidates := _candidates(line.translate(_NUMERALS))):
+    if not (candidates := _candidates(line.encode(errors="replace").translate(None, _NUMERALS))):
         return []
     found = [sign for text, sign in candidates if text in line and re.search(sign.pattern, line)]
     return [sign for sign in found if sign.kind != "error"] or found[:1]
 
 
 @lru_cache(maxsize=2048)
-def _candidates(shape: str) -> tuple[tuple[str, Signature], ...]:
+def _candidates(shape: bytes) -> tuple[tuple[str, Signature], ...]:
     """A long log repeats a few lines with other numbers, so the table is searched once for each."""
-    return tuple((text, sign) for part, text, sign in _SHAPES if part in shape)
+    line = shape.decode()
+    return tuple((text, sign) for part, text, sign in _SHAPES if part in line)
 
 
 def speaker(line: str) -> tuple[str | None, int | None]:
