@@ -60,8 +60,8 @@ def _tree(summary: Summary, branch: Branch, lead: str, indent: str, unicode: boo
 
     parts: list[Styled] = [(lead, "dim"), *named(branch), (f"  {branch.link}" * bool(branch.link), "dim")]
     children = branch.children
-    if branch.node in summary.gpus and (summary := gpu_summary(summary.machine, summary.gpus[branch.node])):
-        parts.append(f"  {summary}")
+    if branch.node in summary.gpus and (about := gpu_summary(summary.machine, summary.gpus[branch.node])):
+        parts.append(f"  {about}")
     if branch.kind == "nic":
         for port in children[:4]:
             parts += ["  ", *named(port)]

@@ -40,9 +40,9 @@ def _add_suite(root: Element, run: RunRecord) -> None:
     properties = _add(suite, "properties")
     for name, value in (("run", run.id), ("status", run.status), ("clusterctl", run.version)):
         _add(properties, "property", name=name, value=value)
-    final = {(step_label(step), step.hosts): step for step in run.steps}
+    final = {step_label(step): step for step in run.steps}  # not by host: a spare may have stood in
     for step in run.steps:
-        if run.status == "ok" and step.status == "failed" and final[step_label(step), step.hosts] is not step:
+        if run.status == "ok" and step.status == "failed" and final[step_label(step)] is not step:
             step = replace(step, status="skipped", error=f"failed, and was tried again: {step.error}")
         by_host = step.result is None and len(step.outcomes) > 1 and step.status not in ("skipped", "running")
         for outcome in step.outcomes if by_host else ():

@@ -112,7 +112,7 @@ def memory_words(binding: Binding) -> str:
 
 
 def bindings_document(machine: Machine, bound: HostBinding) -> dict[str, Any]:
-    ranks = [
+    ranks: list[dict[str, Any]] = [
         {
             "rank": local,
             "local_rank": local,

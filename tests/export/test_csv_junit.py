@@ -90,6 +90,7 @@ def test_junit_is_never_green_for_a_run_that_is_not_ok(status):
 def test_junit_does_not_fail_a_run_for_an_attempt_that_was_made_good():
     found = suite(step(status="failed", error="flaky"), step())
     assert (found.get("failures"), found.get("skipped")) == ("0", "1")
+    assert suite(step(status="failed"), step(hosts=("n1", "spare"))).get("failures") == "0"
     assert suite(step(status="failed"), step(), status="failed").get("failures") == "1"
 
 

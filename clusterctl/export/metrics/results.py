@@ -40,14 +40,14 @@ def add_steps(sheet: Sheet, cells: Iterable[LabelledCell]) -> None:
             for outcome, passed in (("met", True), ("missed", False)):
                 judged = {**labels, "metric": metric, "outcome": outcome}
                 sheet.set("step_expectations", judged, counts[metric, passed])
-        for outcome in step.outcomes:
-            on_host = {**labels, "host": outcome.host}
-            sheet.set("step_host_failed", on_host, outcome.status == "failed" or None)
-            names = sorted(outcome.figures) if step.result is None or outcome.runs else []
+        for each in step.outcomes:
+            on_host = {**labels, "host": each.host}
+            sheet.set("step_host_failed", on_host, each.status == "failed" or None)
+            names = sorted(each.figures) if step.result is None or each.runs else []
             omitted += len(names[MAX_OUTPUTS:])
             for name in names[:MAX_OUTPUTS]:
-                sheet.set("step_output", {**on_host, "output": name}, outcome.figures[name])
-                sheet.set("step_output_minimum", {**on_host, "output": name}, outcome.minimum.get(name))
+                sheet.set("step_output", {**on_host, "output": name}, each.figures[name])
+                sheet.set("step_output_minimum", {**on_host, "output": name}, each.minimum.get(name))
         for build in step.builds:
             built = {"playbook": cell.playbook, "artifact": build.name, "platform": build.platform}
             sheet.set("build_duration_seconds", built, build.duration_s)
