@@ -72,6 +72,21 @@ def match(selector: HostSelector, members: Mapping[str, Listed], *, drained: boo
     return in_service
 
 
+def excluded(selector: HostSelector, members: Mapping[str, Listed]) -> set[str]:
+    """The members that its exclusions mean, whatever else it selects."""
+    out: set[str] = set()
+    for exclusion in selector.without.values():
+        out.update(
+            _labelled(exclusion, members), filter(None, map(host_names(members).find, exclusion.names))
+        )
+    return out
+
+
+def _labelled(selector: HostSelector, members: Mapping[str, Listed]) -> set[str]:
+    wanted = selector.labels.items()
+    return {name for name, member in members.items() if wanted and wanted <= member.labels.items()}
+
+
 def drained_hosts(selector: HostSelector, members: Mapping[str, Listed]) -> dict[str, str]:
     """Those that `match` leaves out because they are drained, each with a reason for `left_out_lines`."""
     reasons = {name: why for name, member in members.items() if (why := getattr(member, "drained", None))}
@@ -100,8 +115,7 @@ def _excluded(
 ) -> Collection[str]:
     """An exclusion that means no host is refused: it may be a misspelling of one that must not be touched."""
     if exclusion.labels:
-        out = {name for name, member in members.items() if exclusion.labels.items() <= member.labels.items()}
-        if not out:
+        if not (out := _labelled(exclusion, members)):
             raise InputError(
                 f"'{text[:80]}' leaves out no host: none has that label",
                 hint="`clusterctl nodes` lists the hosts and their labels",

@@ -137,6 +137,20 @@ class Secrets:
         return value if scrubbed == value else f"{scrubbed}#{_digest(str(value))}"
 
 
+def stands_for(stored: Any, value: Any, *, loosely: bool = False) -> bool:
+    """Whether `Secrets.identity` made `stored` of `value`. Older stores have no digests, so there a hidden
+    part matches only `loosely`: it could have been any text."""
+    if isinstance(stored, tuple):
+        return all(stands_for(*pair, loosely=loosely) for pair in zip(stored, value, strict=True))
+    if isinstance(stored, Mapping) and isinstance(value, Mapping) and stored.keys() == value.keys():
+        return all(stands_for(stored[key], value[key], loosely=loosely) for key in stored)
+    if not isinstance(stored, str) or HIDDEN not in stored:
+        return bool(stored == value)
+    if re.search(r"#[0-9a-f]{8}$", stored):
+        return stored.endswith(_digest(str(value)))
+    return loosely and bool(re.fullmatch(".+".join(map(re.escape, stored.split(HIDDEN))), str(value)))
+
+
 @cache
 def _scrubbed_fields(kind: Any) -> tuple[str, ...]:
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()

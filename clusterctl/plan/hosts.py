@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clusterctl import topology
 from clusterctl.fleet.fleet import Fleet
-from clusterctl.fleet.names import drained_hosts, host_names, match
+from clusterctl.fleet.names import drained_hosts, excluded, host_names, match
 from clusterctl.model.errors import UnreachableError
 from clusterctl.model.hosts import Host, HostNames, short_name
 from clusterctl.model.paths import short_hostname
@@ -25,6 +25,8 @@ class Inventory(ABC):
         self.slots: dict[str, int] = {}
         self.left_out: dict[str, str] = {}  # each with the reason: unreachable, or busy
         self.drained: dict[str, str] = {}  # those that a selection passed over
+        self._allowed: Collection[str] | None = None  # by --hosts; None: any host that is not excluded
+        self._excluded: set[str] = set()
         self._files: dict[Path, Machine] = {}
 
     @abstractmethod
@@ -32,7 +34,7 @@ class Inventory(ABC):
 
     @abstractmethod
     def spares(self, selector: HostSelector) -> tuple[str, ...]:
-        """Hosts that may replace a failed one. They are not contacted, and --hosts does not limit them."""
+        """Hosts that may replace a failed one. They are not contacted. Of --hosts, only exclusions count."""
 
     @abstractmethod
     def machine(self, host: Host, file: Path | None) -> Machine: ...
@@ -40,6 +42,10 @@ class Inventory(ABC):
     def only_left_out(self, selector: HostSelector) -> Sequence[str]:
         """The selected hosts, if all of them were left out."""
         return ()
+
+    def _within(self, names: Sequence[str]) -> list[str]:
+        allowed = self._allowed
+        return [name for name in names if name not in self._excluded and (allowed is None or name in allowed)]
 
     def _load(self, file: Path) -> Machine:
         if file not in self._files:
@@ -58,7 +64,9 @@ class LiveInventory(Inventory):
         self.hosts: dict[str, Host] = {}
         self._skip_unreachable = skip_unreachable
         self.unreachable: dict[str, str] = {}
-        self._allowed = set(match(only, fleet.members, drained=True)) if only else None
+        self._excluded = excluded(only, fleet.members) if only else set()
+        allowed = match(only, fleet.members, drained=True) if only else ()  # it refuses a bad exclusion
+        self._allowed = set(allowed) if only and not only.relative else None
         self._combined: dict[tuple[Path, object], Machine] = {}
 
     def select(self, selector: HostSelector) -> tuple[Host, ...]:
@@ -66,9 +74,9 @@ class LiveInventory(Inventory):
         known = host_names(members)
         self.slots |= {known.find(name) or name: count for name, count in selector.slots.items()}
         named = bool(self.only and self.only.names)  # --hosts names every host that a step can reach
-        names = _within(match(selector, members, drained=named), self._allowed)
+        names = self._within(match(selector, members, drained=named))
         drained = {} if named else drained_hosts(selector, members)
-        self.drained |= {name: drained[name] for name in _within(list(drained), self._allowed)}
+        self.drained |= {name: drained[name] for name in self._within(list(drained))}
         if new := [name for name in names if name not in self.hosts and name not in self.left_out]:
             self.left_out |= self.attach(new, skip_unreachable=self._skip_unreachable)
         return tuple(self.hosts[name] for name in names if name not in self.left_out)
@@ -79,10 +87,11 @@ class LiveInventory(Inventory):
             names = match(selector, members)
         except UnreachableError:  # the job can start without spares, and the plan warns of it
             return ()
-        return tuple(name for name in names if name in members and not members[name].drained)
+        free = {name for name, member in members.items() if not member.drained} - self._excluded
+        return tuple(name for name in names if name in free)
 
     def only_left_out(self, selector: HostSelector) -> Sequence[str]:
-        names = _within(match(selector, self.fleet.members), self._allowed)
+        names = self._within(match(selector, self.fleet.members))
         return names if all(name in self.left_out for name in names) else ()
 
     def attach(self, names: Sequence[str], *, skip_unreachable: bool = True) -> dict[str, str]:
@@ -113,7 +122,6 @@ class OfflineInventory(Inventory):
         self._hosts: dict[str, Host] = {}
         self._spelling: dict[str, str] = {}
         self._all: Sequence[str] = ()
-        self._allowed: Collection[str] | None = None
         if only and only.names:
             self._allowed = {host.name for host in self.select(only)}
 
@@ -131,17 +139,19 @@ class OfflineInventory(Inventory):
         if by_name and selector.names:
             names = match(HostSelector(tuple(names), without=by_name), self._hosts)
         elif by_name:  # the cluster may have hosts that we have not heard of
-            out = set(
-                map(host_names(self._hosts).find, (name for each in by_name.values() for name in each.names))
-            )
+            out = excluded(selector, self._hosts)
             names = [name for name in names if name not in out]
         self._all = self._all or names
-        hosts = (self._hosts[name] for name in _within(names, self._allowed))
+        self._excluded = excluded(self.only, self._hosts) if self.only else set()
+        hosts = (self._hosts[name] for name in self._within(names))
         return tuple(replace(host, labels=selector.labels) if selector.labels else host for host in hosts)
 
     def spares(self, selector: HostSelector) -> tuple[str, ...]:
         known = host_names(self._hosts)
-        return tuple(known.find(name) or name for name in selector.names)
+        names = [known.find(name) or name for name in selector.names]
+        hosts = {name: Host(name, name) for name in names}
+        out = excluded(selector, hosts) | excluded(self.only or selector, hosts)
+        return tuple(name for name in names if name not in out)
 
     def _learn(self, names: Sequence[str]) -> None:
         """A host goes by its short name, as in a cluster, unless one in another domain shares that."""
@@ -163,7 +173,3 @@ class OfflineInventory(Inventory):
 
     def machine(self, host: Host, file: Path | None) -> Machine:
         return self.given or (self._load(file) if file else self._unknown)
-
-
-def _within(names: Sequence[str], allowed: Collection[str] | None) -> Sequence[str]:
-    return names if allowed is None else [name for name in names if name in allowed]

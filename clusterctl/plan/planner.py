@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clusterctl.fleet.names import left_out_lines
-from clusterctl.model.errors import InputError, UnreachableError
+from clusterctl.model.errors import UnreachableError
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.text import resolve
 from clusterctl.plan.hosts import Inventory
 from clusterctl.plan.reader import Frame, HostDependentError, control_keys, expectations, own, retry_spec
 from clusterctl.plan.scope import CellScope, Planning
+from clusterctl.plan.selections import Selections, reported_at
 from clusterctl.plan.verb import Block, Cell
 from clusterctl.plan.verbs import VERBS
-from clusterctl.playbook.fields import Text, Texts
-from clusterctl.playbook.hosts import HostSelector, parse_hosts
+from clusterctl.playbook.fields import Text
 from clusterctl.playbook.loading import GROUP, HOST_KEY, INCLUDE, Playbook, declared_vars, verb_of
 from clusterctl.playbook.modifiers import Matrix, Parallel
 from clusterctl.playbook.nodes import Node
@@ -92,10 +92,10 @@ class Planner:
         self.run_id = run_id
         self.planned: list[Cell] = []
         self._rehearsal = rehearsal
-        self._selections: dict[tuple[Path, tuple[str, ...]] | None, tuple[Host, ...]] = {}
+        self._selections = Selections(playbook, inventory)
         self._origins: list[tuple[Placed, Frame]] = []  # of each planned cell
         self._root = Frame({"vars": playbook.vars, "run": {"id": run_id}}).entering(playbook.root)
-        if inventory.only is not None:
+        if inventory.only and not inventory.only.relative:
             self._root = self._root.without("hosts")
         if not fabric and (name := own(playbook.root, "fabric", Text | None, self._root, None)):
             fabric = resolve(playbook.folder, name)
@@ -112,7 +112,7 @@ class Planner:
     def plan(self) -> Plan:
         self.planned.clear()
         self._origins.clear()
-        self._selections.clear()  # hosts may have been left out since
+        self._selections = Selections(self.playbook, self.inventory)  # hosts may have been left out since
         for step in self.playbook.root["steps"].items:
             for cell, placed, frame in self._expand(step, self._root):
                 self.planned.append(replace(cell, index=len(self.planned)))
@@ -237,7 +237,7 @@ class Planner:
             **control_keys(step, frame),
         )
         if not hosts:
-            gone = self._left_out_of(frame)
+            gone = self._selections.only_left_out(frame)
             return replace(cell, skipped=f"its hosts were left out: {fold(gone)}") if gone else cell
         scope, notes = CellScope(self._planning, step, frame, hosts, earlier, warnings), dict[str, Any]()
         if scope.wants_fabric_order and len(hosts) > 1:
@@ -260,24 +260,11 @@ class Planner:
         )
 
     def _spares(self, placed: Placed, frame: Frame) -> tuple[str, ...]:
-        if not (terms := retry_spec(placed.step, frame).spares):
-            return ()
-        node = placed.step["retries"]
-        selector = self._selector(node, terms)
-        with _reported_at(node.where):
-            return self.inventory.spares(selector)
+        terms = retry_spec(placed.step, frame).spares
+        return self._selections.spares(placed.step["retries"], terms) if terms else ()
 
     def _hosts(self, frame: Frame, change: HostChange | None = None) -> tuple[Host, ...]:
-        node = frame.modifier("hosts")
-        terms: tuple[str, ...] | None = read(node, Texts | None, frame.namespaces) if node else None
-        hosts: Sequence[Host] = frame.hosts
-        if node and terms is not None:
-            hosts = self._select(node, terms)
-            if frame.confined:
-                names = {host.name for host in hosts}
-                hosts = [host for host in frame.hosts if host.name in names]
-        elif not frame.confined:
-            hosts = self._select(self.playbook.root, None)
+        hosts = self._selections.hosts(frame)
         hosts = [host for host in hosts if host.name not in frame.reserved] if frame.reserved else hosts
         hosts = change(hosts, frame) if change else hosts
         if not frame.conditions:
@@ -287,39 +274,15 @@ class Planner:
             host for host in hosts if all(reader.read(when, bool, host) for when in frame.conditions)
         )
 
-    def _select(self, node: Node, terms: tuple[str, ...] | None) -> tuple[Host, ...]:
-        key = None if terms is None else (self.playbook.folder_of(node), terms)
-        if key not in self._selections:
-            selector = self.inventory.only if terms is None else self._selector(node, terms)
-            with _reported_at("--hosts" if terms is None else node.where):
-                self._selections[key] = self.inventory.select(selector or HostSelector())
-        return self._selections[key]
-
-    def _selector(self, node: Node, terms: Sequence[str]) -> HostSelector:
-        try:
-            return parse_hosts(terms, self.playbook.folder_of(node))
-        except InputError as error:
-            raise InputError(error.message, where=error.where or node.where, hint=error.hint) from None
-
-    def _left_out_of(self, frame: Frame) -> Sequence[str]:
-        node = frame.modifier("hosts")
-        terms = node and self.inventory.left_out and read(node, Texts | None, frame.namespaces)
-        return self.inventory.only_left_out(self._selector(node, terms)) if node and terms else ()
-
-
-@contextmanager
-def _reported_at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise HostDependentError(error.message, where=error.where or where, hint=error.hint) from None
-
 
 def _in_fabric_order(scope: CellScope, node: Node) -> tuple[tuple[Host, ...], dict[str, Any]]:
     from clusterctl.fabric.order import ring_order
 
+    if not (scope.fleet or scope.fabric):
+        scope.warn("`order: fabric` is not shown: an offline plan knows the switches only from --fabric FILE")
+        return scope.hosts, {}
     by_name = {host.name: host for host in scope.hosts}
-    with _reported_at(node.where):
+    with reported_at(node.where):
         order = ring_order(scope.fabric, list(by_name))
     for warning in order.warnings:
         scope.warn(warning)

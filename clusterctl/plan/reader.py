@@ -20,10 +20,11 @@ from clusterctl.playbook.reading import emptied, nested_keys, read
 from clusterctl.playbook.templates import Namespaces
 from clusterctl.topology import Machine
 
-_MODIFIERS = tuple(Modifiers.model_fields)
+_MODIFIERS = frozenset(Modifiers.model_fields)
 _SWITCHES = ("keep_going", "drop_failed", "always", "exclusive")
 _SIDES: tuple[Literal["min", "max"], ...] = ("min", "max")
 _EXPECT, _DURATION = Expectations | None, Timeout | None
+_NO_RETRY = RetrySpec.model_construct(count=0, delay=0, spares=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +53,8 @@ class Frame:
     def entering(self, node: Node) -> Self:
         """With the modifiers of a playbook, group or step."""
         layers = dict(self.layers)
-        for key in _MODIFIERS:
-            if own := node.get(key):
+        for key, own in node.entries.items():
+            if key in _MODIFIERS:
                 layers[key] = () if own.value is None else (*layers.get(key, ()), own)
         when = node.get("when")
         conditions = (*self.conditions, when) if when else self.conditions
@@ -222,7 +223,7 @@ def own(step: Node, key: str, kind: Any, frame: Frame, default: Any) -> Any:
 
 
 def retry_spec(step: Node, frame: Frame) -> RetrySpec:
-    given: int | RetrySpec = own(step, "retries", Retries, frame, 0)
+    given: int | RetrySpec = own(step, "retries", Retries, frame, _NO_RETRY)
     return RetrySpec.model_construct(count=given, delay=0, spares=None) if isinstance(given, int) else given
 
 

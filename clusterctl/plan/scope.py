@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,7 @@ from clusterctl.fleet.fleet import Fleet
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import FREE_PORT, LEASE_S, EnvValue, Launch, Launcher, PathEdit, Rank, Stop
 from clusterctl.model.records import StepRecord
+from clusterctl.model.secrets import HIDDEN, stands_for
 from clusterctl.plan.hosts import Inventory
 from clusterctl.plan.placement import BindCache, RankPlacer
 from clusterctl.plan.reader import Frame, Reader
@@ -35,6 +37,7 @@ from clusterctl.topology import Machine
 if TYPE_CHECKING:
     from clusterctl.fabric.model import Fabric
     from clusterctl.store import Store
+    from clusterctl.store.baselines import Baseline
 
 T = TypeVar("T")
 
@@ -76,6 +79,12 @@ class Planning:
         if key not in self._fabrics:
             self._fabrics[key] = find_fabric(self.fabric_file, hosts, self.inventory.fleet)
         return self._fabrics[key]
+
+    @cached_property
+    def redacted_baselines(self) -> list[Baseline]:
+        """Those that the store cannot find by name, newest first."""
+        saved = sorted(self.store.baselines() if self.store else (), key=lambda each: -each.saved_at)
+        return [each for each in saved if HIDDEN in str((each.playbook, each.step.name, each.step.matrix))]
 
     def _ship(self, host: Host, path: Path) -> str:
         files = self.files.setdefault(host.name, {})
@@ -133,8 +142,24 @@ class CellScope:
         return asked is not None and asked.order == "fabric"
 
     def baseline(self, name: str = "default") -> StepRecord | None:
-        store = self._planning.store
-        return store.baseline(self._planning.playbook.name, self.name, self.matrix, name) if store else None
+        store, cell = self._planning.store, (self._planning.playbook.name, self.name, self.matrix)
+        if found := store and store.baseline(*cell, name):
+            return found
+        for each in self._planning.redacted_baselines:
+            stored = each.playbook, each.step.name, each.step.matrix
+            if each.name == name and stands_for(stored, cell):
+                return each.step
+            if (
+                each.name == name
+                and each.index == len(self.earlier)
+                and stands_for(stored, cell, loosely=True)
+            ):
+                self.warn(
+                    f"the baseline from run {each.run_id} has a hidden name or matrix value, so it was "
+                    "matched by its place in the playbook; save it again with `clusterctl runs baseline`"
+                )
+                return each.step
+        return None
 
     def machine(self, host: Host) -> Machine:
         return self._reader.machine(host)
@@ -207,12 +232,11 @@ class CellScope:
         launcher: Launcher | None,
     ) -> list[Rank]:
         # Unless a template reads `rank`, a host's ranks share their folder, scripts, wrapper and limits.
-        per_rank = any(
-            "rank" in node.uses for key in (*_PLACE, "limits") for node in self._frame.layers.get(key, ())
-        )
+        nodes = [node for key in (*_PLACE, "limits") for node in self._frame.layers.get(key, ())]
+        per_rank = any("rank" in node.uses for node in nodes)
         ranks, place = [], dict[str, Any]()
         for bound in bound_ranks:
-            if per_rank or bound.local_rank == 0:
+            if per_rank or (nodes and bound.local_rank == 0):
                 place = self._place(bound)
             own = command(bound)
             env = self._env(bound, own, launcher)

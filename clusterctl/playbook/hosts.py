@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clusterctl.model.errors import InputError
-from clusterctl.model.hosts import check_host_count, expand_hosts
+from clusterctl.model.hosts import HostNames, check_host_count, expand_hosts
 from clusterctl.model.text import read_text, resolve
 
 MAX_HOSTFILE_BYTES = 8 << 20
 MAX_HOSTFILE_NAMES = 1 << 20
 
 _TERM = re.compile(r"(?:\[[^\][]*\]|[^\s,])+")
+_UNEQUAL = re.compile(r"(?<![^\s,])([^\s,!=]+)!=([^\s,!]*)")  # rack!=a is !rack=a
 _HOSTFILE_LINE = re.compile(r"(?:[\w.-]+@)?(?P<hosts>[^\s:=]+)(?::(?P<slots>[0-9]{1,9}))?(?P<rest>(?:\s.*)?)")
 _OPTION = re.compile(r"\s+(?:([\w-]+)\s*=\s*(\S+)|([0-9]{1,9})(?!\S))")
 _SECTION = re.compile(r"\[\s*[A-Za-z_][\w.-]*(?::(\w+))?\s*\]")
@@ -42,6 +43,7 @@ class HostSelector:
     labels: Mapping[str, str] = field(default_factory=dict)  # a host must have them all
     slots: Mapping[str, int] = field(default_factory=dict)  # from a hostfile
     without: Mapping[str, "HostSelector"] = field(default_factory=dict)  # each exclusion, by its text
+    relative: bool = False  # nothing but exclusions: they apply to the hosts that would be used without it
 
 
 def parse_hosts(selector: str | Sequence[str], folder: Path = Path()) -> HostSelector:
@@ -49,12 +51,8 @@ def parse_hosts(selector: str | Sequence[str], folder: Path = Path()) -> HostSel
     labels: dict[str, str] = {}
     slots: dict[str, int] = {}
     without: dict[str, HostSelector] = {}
-    terms = [
-        term
-        for text in ([selector] if isinstance(selector, str) else selector)
-        for term in _terms(text, folder)
-    ]
-    if not terms:
+    texts = [selector] if isinstance(selector, str) else selector
+    if not (terms := [term for text in texts for term in _terms(text, folder)]):
         raise InputError("the list of hosts is empty", hint="for every host, write all")
     for term in terms:
         if isinstance(term, Path):
@@ -65,20 +63,28 @@ def parse_hosts(selector: str | Sequence[str], folder: Path = Path()) -> HostSel
                 raise InputError(f"'{term}' must name the hosts to leave out", hint="write it like all!gpu07")
             without[term] = parse_hosts(term[1:], folder)
         elif "=" in term:
+            if without:
+                raise _unclear(term)
             key, _, value = term.partition("=")
             if not key or labels.setdefault(key, value) != value:
                 raise InputError(
                     f"no host can match '{term}'", hint="a host must have every label=value given"
                 )
         elif term != "all":
-            if without and (not names or "all" in terms):
-                raise InputError(
-                    f"it is not clear whether '{term[:80]}' is to be used or left out",
-                    hint="put ! before each host to leave out, as in all!gpu01!gpu07",
-                )
-            names |= dict.fromkeys(expand_hosts(term))
+            new = expand_hosts(term)
+            if without and (not names or "all" in terms or all(map(HostNames(list(names)).find, new))):
+                raise _unclear(term)
+            names |= dict.fromkeys(new)
         check_host_count(len(names) + sum(len(each.names) for each in without.values()))
-    return HostSelector(() if "all" in terms else tuple(names), labels, slots, without)
+    relative = not (names or labels or "all" in terms)
+    return HostSelector(() if "all" in terms else tuple(names), labels, slots, without, relative)
+
+
+def _unclear(term: str) -> InputError:
+    return InputError(
+        f"it is not clear whether '{term[:80]}' is to be used or left out",
+        hint="write the hosts to use first, then ! before each one to leave out: all!gpu01!gpu07",
+    )
 
 
 def _terms(text: str, folder: Path) -> Sequence[str | Path]:
@@ -92,8 +98,9 @@ def _terms(text: str, folder: Path) -> Sequence[str | Path]:
     if first.startswith("@") or is_file or ("/" in first and not re.search(r"[=\[]", first)):
         name = first.removeprefix("@").rstrip(", ") if mark else first.removeprefix("@")
         return [resolve(folder, name), *_terms(mark + rest, folder)]
-    text = re.sub(r"(?<![^\s,])([^\s,!=]+)!=", r"!\1=", re.sub(r"!\s+", "!", text))  # rack!=a is !rack=a
-    return _TERM.findall(text.replace("!", " !"))
+    text = re.sub(r"!\s+", "!", text)
+    unequal = [f"!{key}={value}" for key, value in _UNEQUAL.findall(text)]
+    return [*_TERM.findall(_UNEQUAL.sub("", text).replace("!", " !")), *unequal]
 
 
 def _is_file(folder: Path, name: str) -> bool:

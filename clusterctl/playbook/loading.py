@@ -51,7 +51,7 @@ VerbSpecs = Mapping[str, Any]  # by name, each with the type of its value as `sp
 class Playbook:
     name: str
     path: Path
-    text: str
+    text: str  # to store with a run: the included files follow it, as comments
     root: Node
     vars: Mapping[str, Any]
     included: Mapping[str, Node] = field(default_factory=dict)  # each included file, as a playbook
@@ -86,12 +86,17 @@ def load_playbook(path: Path, verbs: VerbSpecs, settings: Sequence[str] = ()) ->
     return Playbook(
         name=path.stem if name is None or name.value is None else as_text(name.value),
         path=path.absolute(),
-        text=text,
+        text=text + "".join(_as_comment(path, *each) for each in checker.texts.items()),
         root=root,
         vars=_override(declared_vars(root), settings),
         included=checker.included,
         folders={file: Path(file).absolute().parent for file in checker.included},
     )
+
+
+def _as_comment(playbook: Path, file: str, text: str) -> str:
+    lines = f"Included from {os.path.relpath(file, playbook.parent)}:", *text.splitlines()
+    return "\n" + "".join(f"# {line}".rstrip() + "\n" for line in lines)
 
 
 def declared_vars(root: Node) -> dict[str, Any]:
@@ -121,6 +126,7 @@ class _Checker:
 
     def __init__(self, verbs: VerbSpecs) -> None:
         self.included: dict[str, Node] = {}
+        self.texts: dict[str, str] = {}
         self._verbs = verbs
         self._chain: list[str] = []
         self._includes = self._bytes = 0
@@ -218,7 +224,7 @@ class _Checker:
                 root = Node({GROUP: root}, file, root.line)
             if fabric := root.get("fabric"):
                 raise fabric.error("an included file cannot set `fabric`", "move it to the main playbook")
-            self.included[file] = root
+            self.included[file], self.texts[file] = root, text
         return self.included[file]
 
 

@@ -53,7 +53,7 @@ class Node:
         return self.value if isinstance(self.value, dict) else {}
 
     def get(self, key: str) -> Node | None:
-        return self.entries.get(key)
+        return self.value.get(key) if isinstance(self.value, dict) else None
 
     def __getitem__(self, key: str) -> Node:
         return self.entries[key]
@@ -167,11 +167,12 @@ class _TreeBuilder:
         self._deepest = depth
         self._count(here, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
-            node = replace(here, value=_scalar(event, here))
+            value: Any = _scalar(event, here)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = replace(here, value=[self._node(each, key, depth + 1) for each in self._children()])
+            value = [self._node(each, key, depth + 1) for each in self._children()]
         else:
-            node = replace(here, value=self._entries(depth + 1))
+            value = self._entries(depth + 1)
+        node = Node(value, self._file, here.line, key)
         if event.anchor:
             self._anchors[event.anchor] = (
                 node,
@@ -198,7 +199,7 @@ class _TreeBuilder:
                 raise here.error(
                     f"'{key}' is given twice, first on line {own[key].line}", "remove one of them"
                 )
-            own[key] = replace(self._node(next(self._events), key, depth), line=here.line, key=key)
+            own[key] = Node(self._node(next(self._events), key, depth).value, self._file, here.line, key)
             if own[key].value is None and not self._has_colon(event):
                 raise here.error(f"'{key}' has no value", _NO_VALUE_HINT)
         if merge := own.pop("<<", None):

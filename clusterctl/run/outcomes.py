@@ -12,6 +12,7 @@ from clusterctl.model.hosts import fold
 from clusterctl.model.launch import OUTPUT_LIMIT_BYTES, OUTPUT_VARIABLE, Launch, Outcome, RankExit
 from clusterctl.model.records import HostOutcome
 from clusterctl.model.result import Check, Result
+from clusterctl.model.secrets import MIN_SOUGHT_LENGTH, looks_secret
 from clusterctl.model.text import decode
 from clusterctl.model.units import format_duration, format_size, parse_number, plural
 from clusterctl.plan.failure import STALLED, host_outcomes, summary
@@ -150,13 +151,20 @@ def with_outputs(
         numbers = {
             key: number
             for key, value in host.outputs.items()
-            if name not in disputed.get(key, ()) and (number := parse_number(value)) is not None
+            if name not in disputed.get(key, ())
+            and not _is_password(key, value)
+            and (number := parse_number(value)) is not None
         }
         by_host[name] = replace(host, figures={**numbers, **host.figures}) if numbers else host
     return tuple(by_host.values()), [
         f"{fold(names)}: ranks wrote different values for {key}, so it is not judged; give each its own key"
         for key, names in disputed.items()
     ]
+
+
+def _is_password(key: str, value: str) -> bool:
+    """Figures are stored and exported in the clear, so a password of digits must not become one."""
+    return looks_secret(key) and value.isdecimal() and len(value) >= MIN_SOUGHT_LENGTH
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +237,8 @@ def _lacking(figure: str, host: HostOutcome) -> str:
         return f"{figure} was not written to ${OUTPUT_VARIABLE}" + (
             f" (the step gave {known})" if known else ""
         )
+    if _is_password(figure, host.outputs[figure]):
+        return f"{figure} looks like a secret, so it is not judged; give it another name"
     if parse_number(host.outputs[figure]) is None:
         return f"{figure} is '{host.outputs[figure][:80]}', which is not a plain number"
     return f"its ranks wrote different values for {figure}"

@@ -6,8 +6,8 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -20,6 +20,8 @@ from clusterctl.playbook.loading import HOST_KEY
 from clusterctl.run.execution import Execution, Retrying
 from clusterctl.run.outcomes import Repeats, judge
 from clusterctl.run.runner import MAX_FAILURES_IN_A_ROW, CellRunner, Surroundings
+
+ABORT_WAIT_S = 3.0  # after a second Ctrl-C, for parallel hosts to kill their ranks and store their records
 
 
 def run_cells(execution: Execution, cells: Sequence[Cell]) -> tuple[StepRecord, ...]:
@@ -84,7 +86,7 @@ class _Sequence:
 
     def _cell(self, cell: Cell, stopped: bool) -> list[_Ran]:
         if stopped or self.around.cancel.is_set():
-            reason = "an earlier step failed" if stopped else "interrupted"
+            reason = "interrupted" if self.around.cancel.is_set() else "an earlier step failed"
             if self.around.parent is None:
                 return [self._skipped(cell, reason)]
             # A gate that was cut short must not pass for want of a failure.
@@ -167,17 +169,7 @@ class _Sequence:
                 halt.set()
             return ran
 
-        if parallel == 1:
-            parts = list(map(run, units))
-        else:
-            pool = ThreadPoolExecutor(min(parallel, len(units)), "each_host")
-            try:
-                parts = list(pool.map(run, units))
-            except Exception:
-                pool.shutdown(cancel_futures=True)
-                raise
-            finally:  # a second Ctrl-C does not wait
-                pool.shutdown(wait=False, cancel_futures=True)
+        parts = map(run, units) if parallel == 1 else _in_parallel(run, units, parallel)
         ran = [each for part in parts for each in part]
         late = [each for same in _by_step(ran, alike=True) for each in self._compare_hosts(same)]
         forgiven = (
@@ -206,6 +198,21 @@ class _Sequence:
             assert each.index is not None
             each.record = self.execution.amend(each.index, each.cell, each.record, judged.for_host(host))
         return [last[host] for host in misses]
+
+
+def _in_parallel(
+    run: Callable[[Sequence[Cell]], list[_Ran]], units: Sequence[Sequence[Cell]], parallel: int
+) -> list[list[_Ran]]:
+    pool = ThreadPoolExecutor(min(parallel, len(units)), "each_host")
+    futures = [pool.submit(run, unit) for unit in units]
+    try:
+        return [each.result() for each in futures]
+    except BaseException as error:
+        started = [each for each in futures if not each.cancel()]
+        wait(started, None if isinstance(error, Exception) else ABORT_WAIT_S)
+        raise
+    finally:
+        pool.shutdown(wait=False)
 
 
 def _units(cells: Sequence[Cell], depth: int) -> list[list[Cell]]:

@@ -276,3 +276,16 @@ def test_under_each_host_any_key_of_a_verb_sees_its_host(tmp_path):
         """steps: [{name: s, each_host: true, bench: {sizes: "{{ '1M' if host.name == 'a' else '2M' }}"}}]"""
     )
     assert [cell.action.describe()["sizes"] for cell in plan(tmp_path, text)] == ["1M", "2M"]
+
+
+@pytest.mark.parametrize("hosts", ["all!B", "!b.corp.example"])
+def test_an_offline_plan_leaves_an_excluded_host_out_of_every_step(tmp_path, hosts):
+    text = "steps: [{name: s, hosts: 'a,b', retries: {count: 1, spares: 'b,c'}, run: [x]}]"
+    (cell,) = plan(tmp_path, text, hosts=hosts)
+    assert (cell.hosts, cell.spares) == (("a",), ("c",))
+
+
+def test_an_offline_plan_needs_no_fabric(tmp_path):
+    (cell,) = plan(tmp_path, "steps: [{name: s, ranks: {order: fabric}, run: [x]}]")
+    assert cell.hosts == ("a", "b")
+    assert any("--fabric FILE" in each for each in cell.warnings)

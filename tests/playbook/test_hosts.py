@@ -42,6 +42,7 @@ SLOTS = {"gpu01": 8, "gpu02": 4, "gpu03": 2, "gpu04": 2, "gpu05": 1}
         ),
         (["all", "!gpu2", "!gpu1"], ["gpu10"]),
         ("rack=a!gpu2", ["gpu1"]),
+        ("role!=build,rack=a", ["gpu1"]),
         ("rack=a!gpu10", ["gpu1", "gpu2"]),
     ],
 )
@@ -57,6 +58,8 @@ def test_selection(selector, names):
         ("all!gpu[02,10]", "cannot leave out gpu02"),
         ("all!rack=A", "leaves out no host"),
         ("rack=b!gpu10", "no host is left"),
+        ("all!gpu1,rack=a", "not clear whether 'rack=a'"),
+        ("gpu[1-2,10]!gpu1,GPU2", "not clear whether 'GPU2'"),
         ("all!", "must name the hosts"),
         ("gpu1.a.example,gpu1.b.example", "are two hosts"),
     ],

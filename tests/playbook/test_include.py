@@ -1,7 +1,10 @@
 import pytest
+import yaml
 
 from clusterctl.model.errors import InputError
+from clusterctl.plan.records import known_secrets
 from clusterctl.playbook.loading import MAX_INCLUDE_DEPTH
+from clusterctl.run.run import load
 from tests.plan.planning import plan, ranks, write
 
 COMMON = """
@@ -84,3 +87,13 @@ def test_limits(tmp_path, depth, times, message):
     write(tmp_path, "- {name: s, run: [x]}", f"{depth}.yaml")
     with pytest.raises(InputError, match=message):
         plan(tmp_path, "steps: [{name: s, include: 0.yaml}]")
+
+
+def test_the_stored_text_holds_the_included_files(tmp_path):
+    write(tmp_path, "- {name: inner, env: {API_TOKEN: abc}, run: [x]}\n", "part.yaml")
+    playbook = load(write(tmp_path, "steps: [{name: s, include: part.yaml}]"))
+    stored = known_secrets(playbook).yaml(playbook.text)
+    assert stored.endswith(
+        "\n# Included from part.yaml:\n# - {name: inner, env: {API_TOKEN: <redacted>}, run: [x]}\n"
+    )
+    assert yaml.safe_load(stored) == {"steps": [{"name": "s", "include": "part.yaml"}]}

@@ -1,6 +1,7 @@
 """Spares and drains on the test bed."""
 
 import json
+import signal
 import subprocess
 from pathlib import Path
 
@@ -82,3 +83,22 @@ def test_a_stalled_job_restarts_with_a_spare_in_place_of_the_host_that_hung(clus
     assert (step["hosts"], step["explanation"]) == (["n1", "n4", "n3"], None)
     assert step["replacements"][0]["reason"].startswith("the job hung on it: rank 1 is stopped")
     assert "the job made no progress for 5.0 s" in " ".join(step["warnings"])
+
+
+def test_a_second_ctrl_c_interrupts_parallel_hosts(cluster, tmp_path):
+    text = f"""
+        hosts: n[1-2]
+        steps:
+          - {{name: job, shell: 'touch {tmp_path}/job-$(hostname); exec sleep 600'}}
+          - name: tidy
+            always: true
+            each_host: true
+            parallel: all
+            shell: touch {tmp_path}/tidy-$(hostname); exec sleep 600
+    """
+    process = cluster.popen("n1", [*CLUSTERCTL, "apply", write(tmp_path, text)], stdout=subprocess.DEVNULL)
+    for step in ("job", "tidy"):
+        wait_until(lambda step=step: len(list(tmp_path.glob(f"{step}-*"))) == 2, 120, step)
+        process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 130
+    assert [step["error"] for step in cluster.clusterctl_json("runs", "show")["steps"]] == ["interrupted"] * 3

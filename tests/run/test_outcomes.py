@@ -153,3 +153,10 @@ def test_under_each_host_a_limit_may_depend_on_the_host(play):
     limit = "{{ 1 if host.name == 'n2' else 9.8 }}"
     text = f"""steps: [{{name: s, each_host: true, expect: {{gbps: {{min: "{limit}"}}}}, shell: {SPEEDS}}}]"""
     assert play(text).brief == ["s ok n1", "s ok n2", "s failed n3"]
+
+
+def test_a_password_of_digits_is_no_figure(play):
+    text = "steps: [{name: s, shell: 'printf \"db_password=20481024\\ntests_pass=17\" > $CLUSTERCTL_OUTPUT'}]"
+    (step,) = play(text, "n1").steps
+    assert step.outcomes[0].figures == {"tests_pass": 17}
+    assert "20481024" not in repr(step)

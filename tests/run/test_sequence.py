@@ -190,3 +190,29 @@ def test_cells_keep_their_identity_when_a_matrix_key_looks_secret(play):
     assert [step.matrix["pass"] for step in steps[:2]] == ["forward", "backward"]
     assert steps[2].matrix != steps[3].matrix
     assert "-secret" not in repr(steps)
+
+
+def test_a_host_that_was_excluded_is_no_spare(play):
+    text = "steps: [{name: job, retries: {count: 2, delay: 0, spares: 'n[4-5]'}, shell: '[ $HOST != n2 ]'}]"
+    assert play(text, "n[1-4]!N4").brief == ["job ok n1,n5,n3"]
+
+
+def test_an_exclusion_alone_adds_no_host(play):
+    text = """
+        hosts: n[1-3]
+        steps:
+          - {name: a, run: ["true"]}
+          - {name: b, hosts: "!n1", run: ["true"]}
+          - {name: c, hosts: "n[2,4]", run: ["true"]}
+    """
+    assert play(text, "!n2").brief == ["a ok n1,n3", "b ok n3", "c ok n4"]
+
+
+def test_steps_after_a_cancel_are_not_said_to_follow_a_failure(play, tmp_path):
+    cancel = threading.Event()
+    waiter = threading.Thread(target=lambda: (wait_until((tmp_path / "up").exists), cancel.set()))
+    waiter.start()
+    text = "steps: [{name: a, shell: 'touch $DIR/up; exec sleep 600'}, {name: b, run: ['true']}]"
+    steps = play(text, "n1", cancel=cancel).steps
+    waiter.join()
+    assert (steps[1].status, steps[1].error) == ("skipped", "interrupted")
