@@ -188,7 +188,7 @@ def _request(
     token_file: str | None,
     tls_dir: str | None,
     foreground: bool,
-) -> lifecycle.Request:
+) -> lifecycle.NodeRequest:
     token = None
     if token_file == "-":
         token = credentials.parse_token(decode(sys.stdin.buffer.read(1 << 16)), "stdin")
@@ -198,7 +198,7 @@ def _request(
     given = membership.Settings(
         members.parse_labels(labels), controller_only, *membership.parse_ports(ports), folder
     )
-    return lifecycle.Request(ip, None if given == membership.Settings() else given, token, foreground)
+    return lifecycle.NodeRequest(ip, None if given == membership.Settings() else given, token, foreground)
 
 
 def _is_here(name: str) -> bool:

@@ -10,8 +10,8 @@ from clusterctl.cli.output import Styled, Terminal, json_option, print_json, sta
 from clusterctl.cli.show import INDENT, MAX_ROWS, print_heading, shorten
 from clusterctl.export.comparison import (
     Comparison,
-    Difference,
     OutputChange,
+    RunDifference,
     StepComparison,
     compare_stored,
     comparison_json,
@@ -134,7 +134,7 @@ def _row(change: Change, kinds: bool) -> list[Styled]:
     ]
 
 
-def _print_differences(terminal: Terminal, differences: Sequence[Difference]) -> None:
+def _print_differences(terminal: Terminal, differences: Sequence[RunDifference]) -> None:
     for each in differences:
         before, after = _short(each.before), _short(each.after)
         head: tuple[Styled, ...] = (" " * INDENT, (f"{each.area} ", "dim"), (each.name, "bold"), ": ")

@@ -25,7 +25,7 @@ _NEW_EACH_TIME = frozenset({"MASTER_PORT"})
 
 
 @dataclass(frozen=True, slots=True)
-class Difference:
+class RunDifference:
     area: str  # run, vars, versions, topology, environment, benchmark, binding, limits, command or outputs
     name: str
     before: str | None  # None: not set
@@ -50,7 +50,7 @@ class StepComparison:
     after: StepRecord
     changes: list[Change]
     cautions: list[str]
-    differences: list[Difference]
+    differences: list[RunDifference]
     outputs: list[OutputChange]
 
 
@@ -59,7 +59,7 @@ class Comparison:
     befores: list[RunRecord]  # several when baselines come from several runs
     after: RunRecord
     steps: list[StepComparison]
-    differences: list[Difference]  # of the runs and their hosts
+    differences: list[RunDifference]  # of the runs and their hosts
     only_before: list[StepRecord]
     only_after: list[StepRecord]
 
@@ -215,7 +215,7 @@ def _doubt(step: StepRecord) -> str | None:
     return f"the result is {outcome} ({'; '.join(step.result.reasons)})"
 
 
-def run_differences(before: RunRecord, after: RunRecord) -> list[Difference]:
+def run_differences(before: RunRecord, after: RunRecord) -> list[RunDifference]:
     if "import" in (before.kind, after.kind):  # a log records none of this, which is not to say it differed
         return []
     found = _differ(_run_facts(before), _run_facts(after))
@@ -225,7 +225,7 @@ def run_differences(before: RunRecord, after: RunRecord) -> list[Difference]:
     return found
 
 
-def step_differences(before: tuple[str, StepRecord], after: tuple[str, StepRecord]) -> list[Difference]:
+def step_differences(before: tuple[str, StepRecord], after: tuple[str, StepRecord]) -> list[RunDifference]:
     """Each step comes with its run's id, which its paths may hold."""
     if not (before[1].ranks and after[1].ranks):  # imported or cut short: its settings are not known
         before, after = ((run_id, replace(step, ranks=())) for run_id, step in (before, after))
@@ -247,15 +247,15 @@ def host_facts(run: RunRecord) -> _Facts:
     return dict(_group(by_host, fold))
 
 
-def _differ(before: _Facts, after: _Facts) -> list[Difference]:
+def _differ(before: _Facts, after: _Facts) -> list[RunDifference]:
     return [
-        Difference(*fact, before.get(fact), after.get(fact))
+        RunDifference(*fact, before.get(fact), after.get(fact))
         for fact in sorted(before.keys() | after.keys())
         if before.get(fact) != after.get(fact)
     ]
 
 
-def _rewired(before: RunRecord, after: RunRecord) -> Iterator[Difference]:
+def _rewired(before: RunRecord, after: RunRecord) -> Iterator[RunDifference]:
     """The parts behind a changed fingerprint. Runs on other hosts are compared by their first hosts."""
     old = {host.name: host.topology for host in before.hosts}
     pairs = [(host, old[host.name]) for host in after.hosts if host.name in old]
@@ -271,10 +271,10 @@ def _rewired(before: RunRecord, after: RunRecord) -> Iterator[Difference]:
 
         for each in compare.group({"before": from_xml(first), "after": from_xml(second)})[-1].differences:
             name = " ".join(filter(None, (fold(hosts), each.subject, each.attribute)))
-            yield Difference("topology", name, each.expected, each.found)
+            yield RunDifference("topology", name, each.expected, each.found)
 
 
-def _edits(before: str, after: str) -> Iterator[Difference]:
+def _edits(before: str, after: str) -> Iterator[RunDifference]:
     from difflib import SequenceMatcher
 
     old, new = before.splitlines(), after.splitlines()
@@ -283,7 +283,7 @@ def _edits(before: str, after: str) -> Iterator[Difference]:
             texts = (
                 "\n".join(map(str.strip, part)) or None for part in (old[old_start:old_end], new[start:end])
             )
-            yield Difference("run", f"playbook line {start + 1}", *texts)
+            yield RunDifference("run", f"playbook line {start + 1}", *texts)
 
 
 def _run_facts(run: RunRecord) -> _Facts:

@@ -16,7 +16,7 @@ from clusterctl.run.control import POLL_S
 from clusterctl.run.listener import Listener
 from clusterctl.store import Baseline, Store
 from clusterctl.store.baselines import candidates
-from clusterctl.store.logs import LogReader
+from clusterctl.store.logs import LogTail
 
 REPLAYED_LINES = 20  # of each rank
 
@@ -78,7 +78,7 @@ class LogQuery:
 
 def read_logs(store: Store, run_id: str, query: LogQuery, *, follow: bool = False) -> Iterator[StepLines]:
     """With `follow` it goes on until the run ends, and a step comes again and again while it runs."""
-    readers: dict[int, LogReader] = {}
+    readers: dict[int, LogTail] = {}
     ended: set[int] = set()
     seen = 0  # the steps before this one have ended
     while True:

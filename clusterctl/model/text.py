@@ -13,9 +13,12 @@ from clusterctl.model.units import format_size
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-Z])")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HOLE = bytes(4)  # how a log starts that was emptied while its writer ran, as by logrotate's copytruncate
 
-# Despite its module, this is for any text: it tells UTF-8 from UTF-16 and UTF-32 by the first four bytes.
-sniff_encoding = json.detect_encoding
+
+def sniff_encoding(head: bytes) -> str:
+    """Despite its module, the call is for any text: it tells UTF-8 from UTF-16 and UTF-32 by four bytes."""
+    return json.detect_encoding(head[:4].removeprefix(_HOLE))
 
 
 def strip_colour(text: str) -> str:

@@ -112,7 +112,7 @@ def _room_bytes(handle: int) -> int:
     return free * disk.f_frsize - min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8)
 
 
-class LogReader:
+class LogTail:
     """Each pass yields the lines that have been written since the last one."""
 
     def __init__(self, path: Path) -> None:

@@ -23,7 +23,7 @@ from clusterctl.store import baselines, codec, files, latest, runs
 from clusterctl.store.baselines import Baseline
 from clusterctl.store.database import Database, StoreError, current_format, explain
 from clusterctl.store.latest import HostTopology, Latest
-from clusterctl.store.logs import LogReader, LogWriter
+from clusterctl.store.logs import LogTail, LogWriter
 
 T = TypeVar("T")
 
@@ -122,8 +122,8 @@ class Store:
     def open_log(self, run_id: str, index: int, *, timed: bool = True) -> LogWriter:
         return LogWriter(self.log_path(run_id, index), timed=timed)
 
-    def read_log(self, run_id: str, index: int) -> LogReader:
-        return LogReader(self.log_path(run_id, index))
+    def read_log(self, run_id: str, index: int) -> LogTail:
+        return LogTail(self.log_path(run_id, index))
 
     def log_path(self, run_id: str, index: int) -> Path:
         return self.folder(run_id) / f"{index}.log"

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clusterctl.model.launch import Output
-from clusterctl.store.logs import LogReader, LogWriter
+from clusterctl.store.logs import LogTail, LogWriter
 
 outputs = st.builds(
     Output,
@@ -32,11 +32,11 @@ def write(path, items):
 @given(st.lists(outputs, max_size=6))
 def test_every_byte_keeps_its_host_rank_and_stream(tmp_path_factory, items):
     write(path := tmp_path_factory.mktemp("log") / "0.log", items)
-    assert by_source(LogReader(path)) == by_source(items)
+    assert by_source(LogTail(path)) == by_source(items)
 
 
 def test_a_reader_goes_on_where_it_stopped_and_waits_for_a_half_written_line(tmp_path):
-    reader = LogReader(path := tmp_path / "0.log")
+    reader = LogTail(path := tmp_path / "0.log")
     assert list(reader) == []
     path.write_bytes(b"n1 0 stdout| one\nn1 0 std")
     assert [each.data for each in reader] == [b"one\n"]
@@ -49,7 +49,7 @@ def test_a_huge_line_is_read_in_pieces(tmp_path):
     write(path := tmp_path / "0.log", [Output("n1", 3, "stderr", b"x" * size)])
     tracemalloc.start()
     try:
-        assert sum(len(each.data) for each in LogReader(path) if each.rank == 3) == size
+        assert sum(len(each.data) for each in LogTail(path) if each.rank == 3) == size
         assert tracemalloc.get_traced_memory()[1] < size / 4
     finally:
         tracemalloc.stop()
@@ -58,7 +58,7 @@ def test_a_huge_line_is_read_in_pieces(tmp_path):
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 50), st.booleans()), max_size=20))
 def test_each_line_has_its_time_however_often_the_log_is_read(tmp_path_factory, writes):
     path = tmp_path_factory.mktemp("log") / "0.log"
-    reader, read, wanted = LogReader(path), [], []
+    reader, read, wanted = LogTail(path), [], []
     with LogWriter(path) as writer:
         for lines, second, then_read in writes:
             writer.write(Output("n1", 0, "stdout", b"x\n" * lines, 1e9 + second))
@@ -73,6 +73,6 @@ def test_missing_or_damaged_times_cost_no_line_and_give_no_impossible_time(tmp_p
     path.write_bytes(b"n1 0 stdout| a\n" * 3)
     if times is not None:
         path.with_suffix(".times").write_bytes(bytes(8) + times)
-    lines = list(LogReader(path))
+    lines = list(LogTail(path))
     assert [line.data for line in lines] == [b"a\n"] * 3
     assert all(line.at is None or time.localtime(line.at) for line in lines)

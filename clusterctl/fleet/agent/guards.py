@@ -30,7 +30,7 @@ class Leftovers:
     stuck: Sequence[str] = ()  # and those that outlasted SIGKILL
 
 
-class Guard:
+class GuardProcess:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
@@ -109,15 +109,15 @@ class Guards:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
-        self._idle = [Guard(env)]
+        self._idle = [GuardProcess(env)]
 
-    def take(self, lease_s: float) -> Guard:
+    def take(self, lease_s: float) -> GuardProcess:
         self._idle = [guard for guard in self._idle if guard.alive]
-        guard = self._idle.pop() if self._idle else Guard(self._env)
+        guard = self._idle.pop() if self._idle else GuardProcess(self._env)
         guard.renew(lease_s)
         return guard
 
-    def give_back(self, guard: Guard) -> None:
+    def give_back(self, guard: GuardProcess) -> None:
         self._idle.append(guard)
 
     def trim(self, keep: int = 1) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from clusterctl.fleet.agent import environment
 from clusterctl.fleet.agent.evidence import JobEvidence
-from clusterctl.fleet.agent.guards import LOST, Ending, Guard, Leftovers
+from clusterctl.fleet.agent.guards import LOST, Ending, GuardProcess, Leftovers
 from clusterctl.fleet.agent.outbox import Outbox, Pipe
 from clusterctl.fleet.events import Ended, Failed, Order
 from clusterctl.model.errors import ClusterctlError, WorkError
@@ -69,7 +69,7 @@ class Captured:
 class Job:
     """Starts each rank under the guard, and ends when all have exited or `stop` is called."""
 
-    def __init__(self, order: Order, site: Site, guard: Guard) -> None:
+    def __init__(self, order: Order, site: Site, guard: GuardProcess) -> None:
         self.order, self.site, self.guard = order, site, guard
         self.outbox = Outbox(site.host)
         self.endings: dict[int, Ending] = {}

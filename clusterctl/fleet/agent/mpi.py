@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.fleet.agent import facts, mpirun
-from clusterctl.fleet.agent.guards import Ending, Guard, Leftovers
+from clusterctl.fleet.agent.guards import Ending, GuardProcess, Leftovers
 from clusterctl.fleet.agent.job import Job, Site, Spec, unbound
 from clusterctl.fleet.agent.outbox import Pipe
 from clusterctl.fleet.events import (
@@ -51,7 +51,7 @@ _SHIM = ("/bin/sh", "-c", f'eval "${_SHIM_VARIABLE}"')
 
 
 class MpiJob(Job):
-    def __init__(self, order: Order, site: Site, guard: Guard) -> None:
+    def __init__(self, order: Order, site: Site, guard: GuardProcess) -> None:
         super().__init__(order, site, guard)
         self._loop = asyncio.get_running_loop()
         self._folder: Path | None = None

@@ -28,7 +28,7 @@ _DOWN_FIRST = "run `clusterctl down` first"
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class NodeRequest:
     """What is left out is as it was before, when this host has a node that runs or that crashed."""
 
     ip: str | None = None
@@ -54,7 +54,7 @@ class Started:
 
 
 def up(
-    request: Request,
+    request: NodeRequest,
     port: int | None = None,
     *,
     new_token: bool = False,
@@ -112,7 +112,7 @@ def _start_head(
         return Started(_keep(node, address, settings, head=True, foreground=foreground), node, others)
 
 
-def join(address: str, request: Request, wait_s: float = 0) -> Started:
+def join(address: str, request: NodeRequest, wait_s: float = 0) -> Started:
     address = network.resolve(address)
     token = _await_head(address, request.token, wait_s)
     with _only_one():
@@ -207,7 +207,7 @@ def _await_head(address: str, given: Token | None, wait_s: float) -> Token:
             time.sleep(0.5)
 
 
-def _unchanged(record: Membership, request: Request, address: str, ip: str) -> Started:
+def _unchanged(record: Membership, request: NodeRequest, address: str, ip: str) -> Started:
     if request.foreground:
         raise WorkError("this host's node is running already", where=record.address, hint=_DOWN_FIRST)
     if (address, ip) != (record.address, record.ip) or request.settings not in (None, record.settings):
