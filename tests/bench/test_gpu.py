@@ -43,7 +43,7 @@ def test_every_collective(tmp_path, tool, ranks):
           sizes: {{from: 1000, to: 4M, factor: 64}}
           iters: 2
     """
-    steps = clusterctl_json("apply", write(tmp_path, text), timeout=800)["steps"]
+    steps = clusterctl_json("apply", write(tmp_path, text), "--force", timeout=800)["steps"]
     assert [(each["result"]["ranks"], each["result"]["verdict"]) for each in steps] == [(ranks, "valid")] * 9
 
 
