@@ -6,15 +6,20 @@ import ctypes
 import errno
 import marshal
 import os
-import signal
-import socket
+import sys
 import warnings  # noqa: F401  (os.execvpe imports it, which would be paid for in every child)
 
 from clusterctl.node.enforce import Refused, enforce, libc
 
-TYPE_CHECKING = False  # importing typing would add a third to the shim's start-up
+# typing, and the wrappers round these two modules, would double the time that a shim takes to start.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
+    import socket
     from typing import Any
+else:
+    import _signal as signal
+    import _socket as socket
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_PTRACER, _ANYONE = 0x59616D61, ctypes.c_ulong(-1)
@@ -115,7 +120,8 @@ def _exec(argv: tuple[str, ...], env: dict[str, str]) -> None:
 def send(peer: socket.socket, message: object, descriptors: tuple[int, ...] = ()) -> None:
     body = marshal.dumps(message)  # type: ignore[arg-type]
     data = len(body).to_bytes(_HEADER, "little") + body
-    sent = socket.send_fds(peer, [data], descriptors) if descriptors else 0
+    rights = b"".join(each.to_bytes(4, sys.byteorder) for each in descriptors)
+    sent = peer.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)]) if descriptors else 0
     if sent < len(data):
         peer.sendall(data[sent:])
 
@@ -123,9 +129,9 @@ def send(peer: socket.socket, message: object, descriptors: tuple[int, ...] = ()
 def receive(peer: socket.socket) -> tuple[Any, list[int]]:
     """The next message and its descriptors; None once the other end has gone."""
     try:
-        header, descriptors, _, _ = socket.recv_fds(peer, _HEADER, _MAX_DESCRIPTORS)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
+        room = socket.CMSG_LEN(4 * _MAX_DESCRIPTORS)
+        header, passed, _, _ = peer.recvmsg(_HEADER, room, socket.MSG_CMSG_CLOEXEC)
+        descriptors = [each for _, _, rights in passed for each in memoryview(rights).cast("i")]
         header += _exactly(peer, _HEADER - len(header))
         return marshal.loads(_exactly(peer, int.from_bytes(header, "little"))), descriptors
     except (OSError, EOFError):

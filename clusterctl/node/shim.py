@@ -8,8 +8,6 @@ which mpirun itself does not say rank by rank. The rank writes straight to the a
 """
 
 import os
-import signal
-import socket
 import sys
 import time
 
@@ -17,6 +15,14 @@ if __name__ == "__main__":
     sys.path.insert(0, __file__.rsplit("/", 3)[0])
 
 from clusterctl.node.child import Child, receive, send
+
+TYPE_CHECKING = False  # as in child.py
+if TYPE_CHECKING:
+    import signal
+    import socket
+else:
+    import _signal as signal
+    import _socket as socket
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
 
