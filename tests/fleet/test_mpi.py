@@ -155,3 +155,35 @@ def test_the_users_choice_of_interface_stands(args, env, included):
         Mpi("Open MPI", 4, "/x/mpirun"), MpiPlan((("127.0.0.1", 2),), args), "/t", Path(), env
     )[1]
     assert settings.get("OMPI_MCA_btl_tcp_if_include") == included
+
+
+@pytest.mark.parametrize(
+    ("site", "user", "env", "device", "mtl"),
+    [
+        ("# mtl = psm2\nmtl_ofi_verbose = 1\n", "", {}, "null", "^psm,psm2"),
+        ("mtl = ^ofi\n", "", {}, "null", "^ofi,psm,psm2"),
+        ("mtl=^ofi,psm\n", "", {}, "hfi1_0", "^ofi,psm"),
+        ("mtl = psm2\n", "", {}, "null", None),
+        ("mtl = ^ofi\n", "mtl = ofi\n", {}, "null", None),
+        ("", "", {"OMPI_MCA_mtl": "ofi"}, "null", None),
+        ("", "", {"OMPI_MCA_mca_base_param_files": "/site.conf"}, "null", None),
+        (None, "", {}, "null", None),
+    ],
+)
+def test_only_psm_without_its_adapter_is_left_out(tmp_path, monkeypatch, site, user, env, device, mtl):
+    files = {"etc/openmpi-mca-params.conf": site, ".openmpi/mca-params.conf": user, f"dev/{device}": ""}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir()
+        if text is not None:
+            (tmp_path / name).write_text(text)
+    monkeypatch.setattr(mpirun, "_DEVICES", tmp_path / "dev")
+    found = Mpi("Open MPI", 4, str(tmp_path / "bin/mpirun"))
+    assert mpirun.without_absent_adapters(found, env | {"HOME": str(tmp_path)}).get("OMPI_MCA_mtl") == mtl
+
+
+@pytest.mark.slow
+def test_a_real_rank_is_spared_psm_unless_mpirun_args_choose(fleet):
+    need(Path("/usr/bin/mpirun.openmpi").exists() and not any(Path("/dev").glob("hfi1*")), "needs Open MPI")
+    show = {"argv": ["printenv", "OMPI_MCA_mtl"], "count": 1, "mpirun": "/usr/bin/mpirun.openmpi"}
+    assert mpi(fleet, **show).text().endswith("psm2\n")
+    assert mpi(fleet, **show, mpirun_args=("--mca", "mtl", "^ofi")).text() == "^ofi\n"

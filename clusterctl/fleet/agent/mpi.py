@@ -235,7 +235,7 @@ class MpiJob(Job):
         """The rank's own environment, with whatever mpirun added for it, unless the playbook set that."""
         assert self._mpi
         own: dict[str, str] = self._specs[rank]["env"]
-        planned = next(each.env for each in self.order.ranks if each.rank == rank)
+        planned, wrap = next((each.env, each.wrap) for each in self.order.ranks if each.rank == rank)
         added = {name: value for name, value in given.items() if self._launcher_env.get(name) != value}
         for name in (name for name in _SEARCH_PATHS if name in added):  # it puts its own folders first
             before = self._launcher_env.get(name, "").split(":")
@@ -244,6 +244,8 @@ class MpiJob(Job):
         kept = {*_SET_ON_THE_WAY, *planned}
         crowded = len(self._specs) > len(os.sched_getaffinity(0))
         defaults = mpirun.rank_defaults(self._mpi, alone=self.order.alone, crowded=crowded)
+        if not wrap:  # a container has parameter files of its own
+            defaults |= mpirun.without_absent_adapters(self._mpi, own | added)
         return (
             {name: value for name, value in defaults.items() if name not in planned}
             | own

@@ -42,6 +42,11 @@ print(open("/proc/self/maps").read())
 """
 _LOADER_VARIABLES = ("LD_", "MPI4PY_", "PYTHON")
 _HINT = "name the launcher with `ranks: {mpirun: PATH}`"
+_LOOPBACK = "127.0.0.1"
+_SCHEDULERS = "^slurm,tm,pbs,lsf,gridengine"  # inside an allocation, they would replace our list of hosts
+_DEBIAN_ETC = Path("/etc/openmpi")
+_DEVICES = Path("/dev")
+_PSM_DEVICES = {"psm": "ipath*", "psm2": "hfi1*"}  # what Open MPI itself looks for, in mtl_psm*_component.c
 
 _launchers: dict[tuple[str, int], Mpi] = {}  # by path and time of change
 
@@ -190,10 +195,6 @@ def _interpreter(path: str, spec: Spec) -> str | None:
     return _which(named[0], spec) if named else None
 
 
-_LOOPBACK = "127.0.0.1"
-_SCHEDULERS = "^slurm,tm,pbs,lsf,gridengine"  # inside an allocation, they would replace our list of hosts
-
-
 def command(
     mpi: Mpi, plan: MpiPlan, tunnel: str, folder: Path, env: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
@@ -252,20 +253,40 @@ def _interfaces(
     network = next((each.network for each in interfaces().values() if str(each.ip) == addresses[0]), None)
     if not network or any(ipaddress.ip_address(address) not in network for address in addresses):
         return {}
-    etc = Path(mpi.mpirun).resolve().parent.parent / "etc"
-    files = [etc / "openmpi-mca-params.conf", etc / "prte-mca-params.conf"]
-    files += [
-        Path("/etc/openmpi/openmpi-mca-params.conf"),
-        Path(env.get("HOME", "/"), ".openmpi/mca-params.conf"),
-    ]
-    lines = [
-        line
-        for file in files
-        for line in read_or_empty(file).splitlines()
-        if not line.lstrip().startswith("#")
-    ]
-    chosen = " ".join([*args, *env, *lines])
+    files = [*_parameter_files(mpi, env), _DEBIAN_ETC / "openmpi-mca-params.conf"]
+    chosen = " ".join([*args, *env, *(line for file in files for line in _lines(file))])
     names = ["OMPI_MCA_btl_tcp_if_", *(["OMPI_MCA_oob_tcp_if_"] if mpi.major < 5 else [])]
     if mpi.major >= 5 and len(addresses) > 1:
         names.append("PRTE_MCA_prte_if_")
     return {f"{name}include": str(network) for name in names if name.partition("_MCA_")[2] not in chosen}
+
+
+def without_absent_adapters(mpi: Mpi, env: Mapping[str, str]) -> dict[str, str]:
+    """Keep Open MPI 4 from loading PSM and PSM2 on a host that has no adapter for them.
+
+    It would refuse both, but each library first sleeps for 0.1 s. A variable replaces a parameter file's
+    `mtl`, so this acts only where those files are known, and only adds to what they leave out.
+    """
+    own, *others = _parameter_files(mpi, env)
+    elsewhere = any(re.match(r"OMPI_MCA_(mtl$|mca_.*(file|envar))|OPAL_SYSCONFDIR", name) for name in env)
+    if (mpi.family, mpi.major) != (OPEN_MPI, 4) or elsewhere or not own.exists():
+        return {}
+    lines = (line.partition("=") for file in (own, *others) for line in _lines(file))
+    chosen, *more = {value.strip() for name, _, value in lines if "mtl" in name.split()} or {"^"}
+    absent = [name for name, device in _PSM_DEVICES.items() if not any(_DEVICES.glob(device))]
+    overridden = own.with_stem(f"{own.stem}-override").exists()
+    if more or overridden or not absent or not re.fullmatch(r"\^[\w,]*", chosen):
+        return {}
+    return {"OMPI_MCA_mtl": "^" + ",".join(dict.fromkeys([*re.findall(r"\w+", chosen), *absent]))}
+
+
+def _parameter_files(mpi: Mpi, env: Mapping[str, str]) -> list[Path]:
+    """The installation's own comes first."""
+    prefix = Path(mpi.mpirun).resolve().parent.parent
+    etc = _DEBIAN_ETC if prefix == Path("/usr") else prefix / "etc"
+    users = Path(env.get("HOME", "/"), ".openmpi/mca-params.conf")
+    return [etc / "openmpi-mca-params.conf", etc / "prte-mca-params.conf", users]
+
+
+def _lines(file: Path) -> list[str]:
+    return [line for line in read_or_empty(file).splitlines() if not line.lstrip().startswith("#")]
