@@ -60,14 +60,14 @@ def after_failure(
 
 def _first_to_fail(failed: list[RankExit], scan: Scan) -> RankExit | None:
     """The earliest to end, among those whose error was not an echo."""
-    echoing = {rank for _, rank in scan.bystanders}
+    echoing = scan.bystanders
     return next(
         (each for each in failed if each.rank not in echoing or scan.failure_of(each.host, each.rank)), None
     )
 
 
 def _plain_failure(ended: RankExit, scan: Scan) -> Explanation:
-    own = scan.failure_of(ended.host, ended.rank)
+    own = scan.failure_of(ended.host, ended.rank) or scan.failure_of(ended.host, ended.rank, "warning")
     culprit = Culprit(ended.rank, ended.host, ending(ended) + (f" ({own.quote})" if own else ""))
     # NCCL warns on stdout, which the step's message does not show.
     warned = own and "CCL WARN" in own.quote and not scan.advice()

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from clusterctl.bench.logs.reading import lines_of
+from clusterctl.bench.logs.reading import COMPRESSED, lines_of
 from clusterctl.explain import ras, recorder, verdict
 from clusterctl.model.errors import InputError
 from clusterctl.model.explanation import Explanation
@@ -18,6 +18,7 @@ from clusterctl.model.units import plural
 
 MAX_FILES = 100_000
 _HEAD_BYTES = 1 << 16
+_REPORT_CHATTER = 40  # the titles, rules and empty lines of a few reports
 _DUMP_NAME = re.compile(r"(\d{1,7})(\.(pkl|pickle|json|bin|dump))?$")
 _LOG_RANK = re.compile(r"(?i)rank[-_.]?(\d{1,7})(?!\d)[^/]*$")
 _STORED_LINE = re.compile(r"(\S+) (\d{1,7}|-) std(?:out|err)[|+] ")
@@ -25,7 +26,7 @@ _STORED_LINE = re.compile(r"(\S+) (\d{1,7}|-) std(?:out|err)[|+] ")
 
 def explain_paths(paths: Sequence[Path]) -> Explanation:
     inquiry, logs = verdict.Inquiry(), 0
-    for number, (name, raw) in enumerate(each for path in paths for each in _files(path)):
+    for number, (name, raw) in enumerate(each for path in paths for each in _files(path, inquiry.missing)):
         if number >= MAX_FILES:
             raise InputError(f"there are over {MAX_FILES} files", hint="give only one job's logs and dumps")
         try:
@@ -42,25 +43,30 @@ def explain_paths(paths: Sequence[Path]) -> Explanation:
     return Explanation(found.state, found.culprits, found.causes, sources=sources, missing=found.missing)
 
 
-def _files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    if path.is_dir():
-        inside = list(islice((each for each in path.rglob("*") if each.is_file()), MAX_FILES + 1))
-        for each in sorted(inside):
-            yield from _files(each)
+def _files(path: Path, missing: list[str]) -> Iterator[tuple[str, IO[bytes]]]:
+    """Only a path that the user named must be readable."""
+    if not path.is_dir():
+        with reading(path, "file"), path.open("rb") as raw:
+            yield from _members(path, raw, missing)
         return
-    with reading(path, "file"), path.open("rb") as raw:
-        if not re.search(r"\.(tar(\.\w+)?|tgz)$", path.name):
-            yield str(path), raw
-            return
+    for each in sorted(islice((each for each in path.rglob("*") if each.is_file()), MAX_FILES + 1)):
         try:
-            with tarfile.open(fileobj=raw) as archive:
-                for member in archive:
-                    if member.isfile() and (content := archive.extractfile(member)):
-                        yield f"{path}/{member.name}", content
-        except (tarfile.TarError, EOFError, zlib.error):
-            raise InputError(
-                "the archive is cut or damaged", where=str(path), hint="unpack what is left of it"
-            ) from None
+            yield from _files(each, missing)
+        except InputError as error:
+            missing.append(f"{each}: {error.message}")
+
+
+def _members(path: Path, raw: IO[bytes], missing: list[str]) -> Iterator[tuple[str, IO[bytes]]]:
+    if not re.search(r"\.(tar(\.\w+)?|tgz)$", path.name):
+        yield str(path), raw
+        return
+    try:
+        with tarfile.open(fileobj=raw) as archive:
+            for member in archive:
+                if member.isfile() and (content := archive.extractfile(member)):
+                    yield f"{path}/{member.name}", content
+    except (tarfile.TarError, EOFError, zlib.error):
+        missing.append(f"{path}: the archive is cut or damaged")
 
 
 def _read(inquiry: verdict.Inquiry, name: str, raw: io.BufferedReader) -> bool:
@@ -78,28 +84,32 @@ def _read(inquiry: verdict.Inquiry, name: str, raw: io.BufferedReader) -> bool:
         inquiry.missing.append(f"{name}: it is empty")
         if numbered and re.search("dump|trace|rank", name):
             inquiry.damaged.add(int(numbered[1]))
-    elif ras.LOOKS_LIKE.search(text := decode(head)):
-        text = decode(raw.read(ras.LIMIT_BYTES + 1))
-        inquiry.add_reports(text, name)
-        _scan(
-            inquiry, name, iter(text.splitlines() if '"communicators' not in text else ()), only_labelled=True
-        )
-    elif {"\0", "\ufffd"} <= set(text[:1024]):
+    elif '"communicators' in (text := decode(head)) and ras.LOOKS_LIKE.search(text):
+        inquiry.add_reports(decode(raw.read(ras.LIMIT_BYTES + 1)), name)
+    elif head.startswith(COMPRESSED) or {"\0", "\ufffd"} <= set(text[:1024]):
         inquiry.missing.append(f"{name}: it is compressed, or is neither text nor a dump")
     else:
-        _scan(inquiry, name, lines_of(raw, name))
-        return True
+        return _scan(inquiry, name, lines_of(raw, name))
     return False
 
 
-def _scan(inquiry: verdict.Inquiry, name: str, lines: Iterator[str], *, only_labelled: bool = False) -> None:
-    """`only_labelled` is for a log that holds a RAS report, whose own lines speak of errors too."""
+def _scan(inquiry: verdict.Inquiry, name: str, lines: Iterator[str]) -> bool:
+    """A log, a RAS report in text, or a log with reports anywhere in it. True unless it is only reports."""
     named = _LOG_RANK.search(name[-80:])
-    rank = int(named[1]) if named else None
+    rank, report, others = int(named[1]) if named else None, io.StringIO(), 0
     for number, line in enumerate(lines, 1):
+        opens = any(mark in line for mark in ras.MARKS) and ras.LOOKS_LIKE.search(line)
+        if opens or (report.tell() and ras.OWN_LINE.search(line)):
+            if report.tell() <= ras.LIMIT_BYTES:
+                report.write(line)
+            continue
+        others += 1
         if stored := _STORED_LINE.match(line):
             inquiry.scan.feed(
                 line[stored.end() :], number, stored[1], None if stored[2] == "-" else int(stored[2])
             )
-        elif not only_labelled or "[rank" in line or "CCL WARN" in line:
-            inquiry.scan.feed(line[:4096], number, None, rank)
+        else:
+            inquiry.scan.feed(line, number, None, rank)
+    if report.tell():
+        inquiry.add_reports(report.getvalue(), name)
+    return others > _REPORT_CHATTER or not report.tell()

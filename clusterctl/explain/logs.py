@@ -1,4 +1,4 @@
-"""A job's output: the first failure rather than its echoes, and what torch's watchdog says of a hang."""
+"""A job's output: the first failure rather than its echoes."""
 
 import re
 from collections.abc import Sequence
@@ -7,37 +7,43 @@ from typing import Literal
 
 from clusterctl.bench.logs import causes
 from clusterctl.bench.logs.reading import untag
-from clusterctl.explain import words
-from clusterctl.model.explanation import Culprit, Explanation
+from clusterctl.explain.watchdog import Watchdog
+from clusterctl.model.explanation import Explanation
 from clusterctl.model.hosts import short_name
 from clusterctl.model.text import strip_colour
 
 Speaker = tuple[str | None, int | None]  # a host and a rank
+# own: an exception or a known cause. killed, ended: its launcher's word, for a signal or any other end.
+# warning: NCCL's complaint that no row knows; it may be an echo or harmless. vague: it looks like an error.
+Kind = Literal["own", "killed", "ended", "warning", "vague"]
 
-_N, _RANK = r"(-?\d{1,12})", r"(?P<rank>\d{1,7})"
-_TIMEOUT = re.compile(rf"Rank {_N}\] Watchdog caught.*?SeqNum={_N}(?:, OpType=(\w+))?(?:, NumelIn={_N})?")
-_PROGRESS = re.compile(
-    rf"(?i)\[PG (?:ID \d+ PG GUID )?(\w+)\S* Rank {_N}\].*last enqueued (?:NCCL )?work: {_N},"
-    rf"(?: last started NCCL work: -?\d+,)? last completed (?:NCCL )?work: {_N}"
-)
-_SIZE = re.compile(r"(?i)\bnranks (\d{1,6})\b")
-_ENDINGS = (  # as Open MPI, Slurm and Cray's PALS report them
-    re.compile(rf"process rank {_RANK} with PID \d+ on node (?P<host>\S+) exited on (?P<how>signal \d+)"),
-    re.compile(
-        rf"srun: error: (?P<host>\S+): task {_RANK}: "
-        r"(?P<how>Killed|Segm\w+ fault|Bus error|Aborted|Out Of Memory)"
-    ),
-    re.compile(rf"(?<!\S)(?P<host>\S+): rank {_RANK} died from (?P<how>signal \d+)"),
+_WEIGHTS = {"own": 2, "killed": 2, "ended": 1, "warning": 1, "vague": 0}
+_RANK = r"(?P<rank>\d{1,7})"
+_MEMBER = re.compile(r"(?i)\brank (\d{1,6}) nranks (\d{1,6})\b")
+_ENDINGS = tuple(  # as Open MPI, Slurm, Cray's PALS, Lightning and MPI_Abort report them
+    map(
+        re.compile,
+        (
+            rf"process rank {_RANK} with PID \d+ on node (?P<host>\S+) exited on ?(?P<how>signal \d+|\s*$)",
+            rf"srun: error: (?P<host>\S+): task {_RANK}: "
+            r"(?P<how>Killed|Segm\w+ fault|Bus error|Aborted|Out Of Memory)",
+            rf"(?<!\S)(?P<host>\S+): rank {_RANK} died from (?P<how>signal \d+)",
+            rf"\[rank: {_RANK}\] Child process with PID \d+ terminated with code (?P<code>-?\d+)",
+            rf"(?P<how>MPI_ABORT) was invoked on rank {_RANK} in communicator MPI_COMM_WORLD",
+        ),
+    )
 )
 _ASKED_TO_END = ("signal 15", "signal 2", "signal 1")
+_GAVE_UP = ("exit code", "signal 6", "Aborted", "MPI_ABORT", "a signal")  # as ranks do after an echo too
 # Errors that follow from another rank's end, besides those that the table of signatures knows.
 _ECHO = re.compile(
     r"SignalException|KeyboardInterrupt|DistNetworkError|DistStoreError|Broken ?[Pp]ipe"
     r"|communicator was aborted|TCPStore|dump signal|failure detected by watchdog"
 )
-_LAUNCHER = re.compile(r"elastic|exitcode|ChildFailedError|Terminated")
-_WORTH_READING = re.compile(r"Rank |Traceback|[nN][rR]anks |GIL|Root Cause")
-_UNMATCHED_CALLS = ("SEND", "RECV", "COALESCED")
+_FROM_NCCL = re.compile(r"CCL WARN|\d WARN |NCCL [Ee]rror|NCCL failure|nccl[A-Z]\w+Error")
+_LAUNCHER = re.compile(r"elastic|exitcode|ChildFailedError|ProcessExitedException|Terminated")
+_ONLY_A_WARNING = re.compile(r"\[W[\d ]|\bW\d{4} \d\d:|\bWARNING\b")  # as glog and Python's logging mark it
+_WORTH_READING = re.compile(r"[Rr]anks?:? |Traceback|GIL|Root Cause|collective #|Exception ignored")
 _MOST_SPEAKERS = 1 << 17
 
 
@@ -46,8 +52,7 @@ class Failure:
     host: str | None
     rank: int | None
     quote: str
-    # own: an exception or a known cause. ending: its launcher's word. vague: it looks like an error.
-    kind: Literal["own", "ending", "vague"]
+    kind: Kind
 
 
 class Scan:
@@ -56,12 +61,11 @@ class Scan:
     def __init__(self) -> None:
         self.size = 0  # the job's ranks, if known
         self.signs: causes.Signs = {}
-        self.bystanders: set[Speaker] = set()  # their first error was an echo
-        self._failures: dict[tuple[Speaker, str], Failure] = {}
-        self._timeouts: dict[int, tuple[int, str]] = {}  # by rank: the call's number and name
-        self._progress: dict[str, dict[int, tuple[int, int]]] = {}  # by group and rank: launched, completed
-        self._locked: set[int] = set()
-        self._in_traceback: set[Speaker] = set()
+        self._echoed: set[Speaker] = set()  # their first error was an echo
+        self._failures: dict[tuple[Speaker, Kind], Failure] = {}
+        self._watchdog = Watchdog()
+        self._members: dict[tuple[str, ...], tuple[int, int]] = {}  # by host, pid and GPU: ranks, and its own
+        self._tracebacks: dict[Speaker, bool] = {}  # those under way; False if Python said that it ignores it
         self._threw = False
         self._root_cause: dict[str, str] | None = None
 
@@ -72,39 +76,57 @@ class Scan:
         signs = causes.match(line := untag(text))
         if not (signs or self._root_cause is not None or _WORTH_READING.search(line)):
             return
+        if max(map(len, (self._failures, self._echoed, self._members, self._tracebacks))) >= _MOST_SPEAKERS:
+            return
         named, labelled = causes.speaker(text)
         # Under torchrun, the rank that we started is a launcher, and torch's own label is the true one.
-        who = host or named, labelled if rank is None or "[rank" in text[:200] else rank
-        for sign in signs:
-            self.signs.setdefault(sign, causes.Sighting(causes.quote(line, number), *who))
-        if (
-            max(map(len, (self._failures, self.bystanders, self._progress, self._in_traceback)))
-            < _MOST_SPEAKERS
-        ):
-            self._watchdog(line, who[1])
-            if not self._ending(line):
-                self._error(line, number, who, signs)
+        rank = labelled if rank is None or causes.TORCH_LABEL.search(text) else rank
+        self._watchdog.feed(line, rank)
+        member = self._member(line)
+        who = host or named, member if rank is None else rank
+        if self._ending(line) or not _ONLY_A_WARNING.search(line):
+            for sign in signs:
+                self.signs.setdefault(sign, causes.Sighting(causes.quote(line, number), *who))
+            self._error(line, number, who, signs)
+
+    def _member(self, line: str) -> int | None:
+        """The rank that printed a message of NCCL's, by what it said as it joined its largest communicator."""
+        origin, joined = causes.ORIGIN.search(line), _MEMBER.search(line)
+        if joined:
+            self.size = max(self.size, int(joined[2]))
+            if origin and int(joined[2]) == self.size:
+                self._members[origin.groups()] = self.size, int(joined[1])
+            return None
+        size, rank = self._members.get(origin.groups(), (0, 0)) if origin else (0, 0)
+        return rank if 0 < size == self.size >= len(self._members) else None
+
+    @property
+    def hosts(self) -> dict[int, str]:
+        """Empty when NCCL's communicators are smaller than the job, so that their ranks are not the job's."""
+        known = {rank: origin[0] for origin, (size, rank) in self._members.items() if size == self.size}
+        return known if len(known) == len(self._members) else {}
 
     def _error(self, line: str, number: int | None, who: Speaker, signs: Sequence[causes.Signature]) -> None:
         errors = [each for each in signs if each.kind == "cause" or each.tag in ("error", "crash")]
-        thrown = who in self._in_traceback and bool(signs) and re.search(r"\w(Error|Exception)(:|\s*$)", line)
-        if "Traceback (most recent call last)" in line:
-            self._in_traceback.add(who)
-        elif thrown:
-            self._in_traceback.discard(who)
+        thrown = False
+        if "Traceback (most recent call last)" in line or "Exception ignored" in line:
+            self._tracebacks.setdefault(who, "Traceback" in line)
+            return
+        if who in self._tracebacks and re.search(r"\w(Error|Exception)(:|\s*$)", line):
+            if not (thrown := self._tracebacks.pop(who)):
+                return
             self._threw = True
         if any(each.tag == "echo" for each in signs) or (errors and _ECHO.search(line)):
             if (who, "own") not in self._failures:
-                self.bystanders.add(who)
-        elif errors and not _LAUNCHER.search(line) and not (any(who) and who in self.bystanders):
-            own = (
-                thrown
-                or "CCL WARN" in line
-                or ": Test " in line
-                or any(each.kind == "cause" for each in errors)
-            )
-            failure = Failure(*who, causes.quote(line, number), "own" if own else "vague")
-            self._failures.setdefault((who, failure.kind), failure)
+                self._echoed.add(who)
+        elif (errors or thrown) and not (_LAUNCHER.search(line) or self._waits(who) or "srun: " in line):
+            known = any(each.kind == "cause" for each in errors)
+            kind: Kind = "own" if known or thrown or ": Test " in line else "vague"
+            kind = "warning" if not known and _FROM_NCCL.search(line) else kind
+            self._failures.setdefault((who, kind), Failure(*who, causes.quote(line, number), kind))
+
+    def _waits(self, who: Speaker) -> bool:
+        return (any(who) and who in self._echoed) or who[1] in self._watchdog.waiters
 
     def _ending(self, line: str) -> bool:
         """A launcher's word that a rank died. torchrun spreads it over several lines."""
@@ -114,113 +136,72 @@ class Scan:
         elif self._root_cause is not None and (
             pair := re.search(r"\b(host|rank|exitcode) +: +(\S{1,80})", line)
         ):
-            self._root_cause[pair[1]] = pair[2]
+            self._root_cause[pair[1].removeprefix("exit")] = pair[2]
             if pair[1] == "exitcode":
-                how = f"signal {pair[2][1:]}" if pair[2][0] == "-" else f"exit code {pair[2]}"
-                found, self._root_cause = {**self._root_cause, "how": how}, None
-        if found and found["how"] not in _ASKED_TO_END and re.fullmatch(r"\d{1,7}", found.get("rank", "")):
+                found, self._root_cause = self._root_cause, None
+        if not (found and re.fullmatch(r"\d{1,7}", found.get("rank", ""))):
+            return False
+        how = found.get("how", "").strip() or "a signal"
+        if code := found.get("code"):
+            how = f"signal {code[1:]}" if code[0] == "-" else f"exit code {code}"
+        if how not in _ASKED_TO_END:
             who = found.get("host"), int(found["rank"])
-            self._failures.setdefault(
-                (who, "ending"), Failure(*who, f"it ended with {found['how']}", "ending")
-            )
-        return found is not None
+            kind: Kind = "ended" if how.startswith(_GAVE_UP) else "killed"
+            self._failures.setdefault((who, kind), Failure(*who, f"it ended with {how}", kind))
+        return True
 
-    def _watchdog(self, line: str, rank: int | None) -> None:
-        if timeout := _TIMEOUT.search(line):
-            size = f" on {timeout[4]} values" if timeout[4] and "ALLTOALL" not in (timeout[3] or "") else ""
-            rank = int(timeout[1]) if rank is None else rank
-            self._timeouts.setdefault(rank, (int(timeout[2]), f"{timeout[3] or 'a collective'}{size}"))
-            self.bystanders.add((None, rank))
-        elif progress := _PROGRESS.search(line):
-            rank = int(progress[2]) if rank is None else rank
-            self._progress.setdefault(progress[1], {})[rank] = int(progress[3]), int(progress[4])
-        elif "Could not acquire GIL" in line and rank is not None:
-            self._locked.add(rank)
-        elif size_found := _SIZE.search(line):
-            self.size = max(self.size, int(size_found[1]))
+    @property
+    def bystanders(self) -> set[int | None]:
+        """Ranks whose failure follows from another's. None stands for those of unknown rank."""
+        return {*(rank for _, rank in self._echoed), *self._watchdog.waiters, *self._watchdog.aborted}
 
     @property
     def shows_failure(self) -> bool:
         """A job that passed can print warnings and errors too."""
-        ended = any(kind == "ending" for _, kind in self._failures)
-        return bool(self._threw or ended or self.bystanders) or any(
-            each.kind in ("fatal", "cause") for each in self.signs
-        )
+        ended = any(kind in ("killed", "ended") for _, kind in self._failures)
+        fatal = any(each.kind in ("fatal", "cause") for each in self.signs)
+        return bool(self._threw or ended or fatal or self.bystanders)
 
-    def failure_of(self, host: str, rank: int | None) -> Failure | None:
-        return self._failures.get(((host, rank), "own"))
+    def failure_of(self, host: str, rank: int | None, kind: Kind = "own") -> Failure | None:
+        return self._failures.get(((host, rank), kind))
 
     def first_failure(self) -> Failure | None:
-        echoing = {rank for _, rank in self.bystanders} - {None}
-        found = [
-            each
-            for each in self._failures.values()
-            if each.kind == "own"
-            or (each.rank not in echoing and (each.kind == "ending" or not self.bystanders))
-        ]
-        if self._timeouts:  # a waiter's end has many forms, so an error of no known rank proves nothing
-            found = [each for each in found if each.rank is not None or each.host]
-        first = min(found, key=lambda each: each.kind == "vague", default=None)
+        bystanders = self.bystanders
+        found = [each for each in self._failures.values() if self._counts(each, bystanders)]
+        first = max(found, key=lambda each: _WEIGHTS[each.kind], default=None)
+        if first is None:
+            return None
         # A rank's own line may lack the host or the rank, which its launcher gives later.
-        for later in (each for each in found if each.kind == "ending"):
-            same_host = not (first and first.host and later.host) or short_name(first.host) == short_name(
-                later.host
-            )
-            if first and first.rank in (None, later.rank) and same_host:
-                return replace(first, host=first.host or later.host, rank=later.rank)
-        return first
+        for later in (each for each in self._failures.values() if each.kind in ("killed", "ended")):
+            apart = first.host and later.host and short_name(first.host) != short_name(later.host)
+            if first.rank in (None, later.rank) and later.rank not in bystanders and not apart:
+                first = replace(first, host=first.host or later.host, rank=later.rank)
+        return replace(first, host=first.host or (None if first.rank is None else self.hosts.get(first.rank)))
+
+    def _counts(self, failure: Failure, bystanders: set[int | None]) -> bool:
+        """Whether it can be the first, given who only waited."""
+        hung = bool(self._watchdog.waiters)
+        if failure.kind == "own":  # a waiter's end has many forms, so it must be known whose this is
+            return not hung or failure.rank is not None or bool(failure.host)
+        if failure.kind == "vague":
+            return not bystanders
+        if failure.rank is not None and failure.rank in bystanders:
+            return False
+        if failure.kind == "warning":
+            return not hung and (failure.host, failure.rank) not in self._echoed
+        return failure.kind == "killed" or not (hung or None in bystanders)
 
     def advice(self) -> list[str]:
         """What the table of signatures knows. An echo says nothing once what it follows from is known."""
         signs, first = causes.applicable(self.signs), self.first_failure()
-        explained = self._timeouts or (first and first.kind != "vague" and "CCL WARN" not in first.quote)
+        explained = self._watchdog.waiters or (first and first.kind in ("own", "killed"))
         guesses = {sign: seen for sign, seen in signs.items() if not (explained and sign.tag == "echo")}
         return causes.sentences(signs, "cause") or causes.sentences(guesses, "guess")
 
     def hang(self) -> Explanation | None:
-        """What the watchdog's lines tell. A rank that times out is a waiter."""
-        if not (self._timeouts or self._progress):
-            return None
-        blamed = dict.fromkeys(sorted(self._locked), "held Python's GIL, so it could not join the collective")
-        blamed = self._idle() | blamed
-        said, waiters = [], list[int]()
-        if self._timeouts:
-            (number, call), waiters = words.sides(self._timeouts)[0]
-            said.append(words.sentence(f"{words.ranks(waiters)} timed out in {call} (call {number})"))
-            if not blamed and all(each == number for each, _ in self._timeouts.values()):
-                blamed = self._odd(call)
-        if not blamed and 0 < self.size == len(waiters):
-            said.append(words.NETWORK)
-        elif not blamed:
-            said.append(
-                "A rank that times out is waiting for another, and this output cannot tell for which."
-                " Give `explain` the flight recorder's dumps too."
-            )
-        return Explanation(
-            "hung", tuple(Culprit(rank, None, what) for rank, what in blamed.items()), tuple(said)
-        )
-
-    def _idle(self) -> dict[int, str]:
-        """Ranks with nothing pending in a group whose other members wait in a later call."""
-        idle = {}
-        for counts in self._progress.values():
-            awaited = [max(done, 0) + 1 for launched, done in counts.values() if launched > done]
-            if len(self._progress) == 1:
-                awaited += [number for number, _ in self._timeouts.values()]
-            for rank, (launched, done) in counts.items():
-                if launched == done < min(awaited, default=done) and rank not in self._timeouts:
-                    idle[rank] = f"never launched call {min(awaited)}, in which others wait"
-        return idle
-
-    def _odd(self, usual: str) -> dict[int, str]:
-        """When all timeouts are in the same call: those that made another, or the few that printed none."""
-        calls = {
-            rank: call for rank, (_, call) in self._timeouts.items() if not call.startswith(_UNMATCHED_CALLS)
-        }
-        if calls and (odd := words.odd_ones(calls)):
-            return odd
-        silent = sorted(set(range(self.size)) - self._timeouts.keys())
-        few = len(silent) <= max(1, self.size // 4)
-        return dict.fromkeys(
-            silent if few else (), f"printed no timeout, while the others timed out in {usual}"
-        )
+        found = self._watchdog.verdict(self.size, self.hosts)
+        warning = next((each for each in self._failures.values() if "CCL WARN" in each.quote), None)
+        if not (found and warning):
+            return found
+        place = f", from {warning.host}" if warning.host else ""
+        return replace(found, causes=(*found.causes, f"NCCL's first warning{place}: {warning.quote}"))

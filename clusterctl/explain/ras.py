@@ -13,14 +13,26 @@ from clusterctl.model.units import format_size, plural
 
 LIMIT_BYTES = 64 << 20
 LOOKS_LIKE = re.compile(
-    r'"communicators(_count)?"|(^|\s)(Job summary\s*$|Communicators\.\.\.|#\d+-\d+ \([0-9a-f]+\) [A-Z])',
+    r'"communicators(_count)?"|(^|\s)(Job\s+summary\s*$|Communicators\.\.\.|#\d+-\d+\s+\([0-9a-f]+\)\s+[A-Z]'
+    r"|Group\s+Comms\s+Nodes|PEER_DEAD: Process)",
     re.MULTILINE,
+)
+MARKS = ("summary", "Communicators", "Comms", "#", "PEER_DEAD")  # far cheaper to look for
+# The lines of a text report that say something, among those of a job that goes on printing.
+OWN_LINE = re.compile(
+    r"(\s+[\d-]+){3}(\s+[A-Z]{4,}\s+[A-Z,]+)?\s*$|rocess\s+\d+\s+on\s+node\s|\d\s+ranks\s+(have|reported)"
+    r"|have\s+different|missing\s+rank:|information\s+not\s+found"
 )
 _REMOTE_ERROR, _IN_PROGRESS = 6, 7  # of ncclResult_t
 _LEFT = ("abort_flag", "finalize_called", "destroy_flag")
+_UNNAMED = {
+    "INCOMPLETE": "Some ranks do not answer RAS, and the report does not name them. Ask with `ncclras -v`.",
+    "ERROR": "Ranks have NCCL errors, and RAS cannot tell whose came first. Give `explain` the log too.",
+    "MISMATCH": "The ranks of a communicator differ in state, as they do while a job starts or ends.",
+}
 _N = r"(\d{1,12})"
-_TABLE_ROW = re.compile(rf"{_N} +\d+ +[\d-]+ +[\d-]+ +{_N} +\d+ +[A-Z]{{4}}")
-_TOTALS = re.compile(rf"\d+ +[\d-]+ +[\d-]+ +\d+ +{_N}$")
+_TABLE_ROW = re.compile(rf"{_N} +\d+ +[\d-]+ +[\d-]+ +{_N} +\d+ +[A-Z]{{4,}} +([A-Z,]+)")
+_TOTALS = re.compile(rf"\d+ +[\d-]+ +(?:[\d-]+ +\d+ +)?{_N}$")  # the summary's last row ends with its GPUs
 _SECTION = re.compile(rf"#{_N}-\d+ \(([0-9a-f]+)\) ([A-Z]+)")
 _LAUNCHED = re.compile(rf"(?:{_N} ranks have|Rank \d+ has) (?:launched up to operation {_N}|not launched)")
 _PROCESS = re.compile(rf"Process {_N} on node (\S+) managing")
@@ -53,6 +65,7 @@ class Communicator:
     silent: list[Peer] = field(default_factory=list)
     failed: list[Peer] = field(default_factory=list)
     outside: list[Peer] = field(default_factory=list)  # they answer, but have left it or never joined
+    left: int = 0  # how many are outside, named or not
     numbers: dict[Peer, int] = field(default_factory=dict)
 
 
@@ -61,6 +74,9 @@ class Report:
     size: int = 0  # the job's GPUs
     communicators: dict[str, Communicator] = field(default_factory=dict)
     silent: list[Peer] = field(default_factory=list)  # processes, whatever their communicators
+    faults: set[str] = field(
+        default_factory=set
+    )  # INCOMPLETE, ERROR or MISMATCH, whether or not ranks are named
 
     @property
     def launched(self) -> dict[tuple[str, str], int]:
@@ -73,7 +89,11 @@ class Report:
 
     @property
     def incomplete(self) -> bool:
-        return bool(self.silent) or any(each.silent for each in self.communicators.values())
+        return (
+            bool(self.silent)
+            or "INCOMPLETE" in self.faults
+            or any(each.silent for each in self.communicators.values())
+        )
 
     def rank_of(self, peer: Peer) -> int | None:
         """Its rank in the job, which only a communicator of all GPUs tells."""
@@ -88,7 +108,7 @@ def read(text: str) -> list[Report]:
     if not LOOKS_LIKE.search(text):
         raise ValueError(f"this is no RAS report: {text.strip()[:80]!r}")
     if '"communicators' not in text:
-        parts = re.split(r"Job summary", text)
+        parts = re.split(r"Job\s+summary", text)
         return [_from_text(part) for part in parts[1:] or parts]
     # NCCL 2.28.7 to 2.28.9 leave out this comma for a missing rank.
     text = re.sub(r'("nvml_dev": *-?\d+)(\s*"status")', r"\1,\2", text)
@@ -116,12 +136,17 @@ def _from_json(document: Any) -> Report:
                 each.silent.append(peer)
             elif "collective_counts" not in rank or any(map(status.get, _LEFT)):
                 each.outside.append(peer)
+                each.left += 1
             if {status.get("async_error", 0), status.get("init_state", 0)} - {0, _REMOTE_ERROR, _IN_PROGRESS}:
                 each.failed.append(peer)
+            if status.get("async_error") not in (None, 0, _IN_PROGRESS) or peer in each.failed[-1:]:
+                report.faults.add("ERROR")
             for collective, count in rank.get("collective_counts", {}).items():
                 launched[collective][int(count)].append(peer)
         for collective, by_count in launched.items():
             each.levels[collective] = [Level(count, len(peers), peers) for count, peers in by_count.items()]
+        if 0 < each.left < each.size:
+            report.faults.add("MISMATCH")
         everyone |= each.numbers.keys()
     report.size = len(everyone)
     return report
@@ -137,20 +162,28 @@ def _from_text(text: str) -> Report:
                 section[2], Communicator(sizes.get(section[1], report.size))
             )
             listing = {"INCOMPLETE": each.silent, "ERROR": each.failed}.get(section[3], [])
+            report.faults.add(section[3])
         elif row := _TABLE_ROW.search(line):
             sizes[row[1]] = int(row[2])
-        elif not sizes and (totals := _TOTALS.search(line)):
+            report.size = max(report.size, int(row[2]))
+            report.faults.update(row[3].split(","))
+        elif not (sizes or report.communicators) and (totals := _TOTALS.search(line)):
             report.size = int(totals[1])
         elif kind := re.search(r"have different (\w+) (operation counts)?", f"{line} "):
             levels, listing = each.levels.setdefault(kind[1], []) if kind[2] else [], []
-        elif status := re.search(r"(?:has|have) status ([A-Z]+)", line):
-            listing = [] if status[1] in ("INIT", "RUNNING") else each.outside
+        elif status := re.search(rf"(?:has|{_N} ranks have) status ([A-Z]+)", line):
+            outside = status[2] not in ("INIT", "RUNNING")
+            listing = each.outside if outside else []
+            each.left += int(status[1] or 1) * outside
+        elif " reported " in line:
+            listing = [] if "remote process exited" in line.lower() else each.failed
         elif level := _LAUNCHED.search(line):
             levels.append(Level(int(level[2] or 0), int(level[1] or 1)))
             listing = levels[-1].peers
         elif process := _PROCESS.search(line):
             report.silent.append(Peer(process[2], int(process[1]), None))
-        if (member := _MEMBER.search(line)) and "Remote process exited" not in line:
+        # NCCL 2.27.3 can list communicators and ranks that do not exist.
+        if (member := _MEMBER.search(line)) and int(member[1]) < (each.size or 1 << 20):
             gpu = re.search(r"GPU (\d+)", line)
             pid = int(member[2]) if member[2] else None
             peer = Peer(member[3], pid, gpu[1] if gpu else f"of rank {member[1]}", int(member[1]))
@@ -177,7 +210,9 @@ def judge(report: Report, rank_of: Callable[[Peer], int | None]) -> Explanation 
     """None: every rank answers, and has launched as much as its peers."""
     blamed, causes = dict(_broken(report)), list[str]()
     if not blamed:
-        blamed, causes = _by_counts(report)
+        blamed, causes = _by_counts(report) if not report.incomplete else ({}, [])
+    if not (blamed or causes):
+        causes = [text for fault, text in _UNNAMED.items() if fault in report.faults][:1]
     culprits = []
     for peer, what in blamed.items():
         rank = rank_of(peer)
@@ -196,7 +231,7 @@ def _broken(report: Report) -> Iterator[tuple[Peer, str]]:
     for each in () if report.incomplete else report.communicators.values():
         if 2 * len(each.failed) <= each.size:
             yield from ((peer, "has an NCCL error") for peer in each.failed)
-        if not each.failed and 2 * len(each.outside) <= each.size:
+        if not each.failed and 2 * each.left <= each.size:
             yield from ((peer, "has left a communicator, or never joined it") for peer in each.outside)
 
 

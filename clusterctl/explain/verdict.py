@@ -98,7 +98,9 @@ def from_files(inquiry: Inquiry) -> Explanation:
     failed, hung = crash(inquiry), hang(inquiry)
     silent = any(each.incomplete for each in inquiry.reports[-1:])
     first = inquiry.scan.first_failure()
-    if failed and (not hung or (first and first.kind != "vague")):
+    if failed and failed.state == "unknown" and inquiry.reports:
+        failed = None
+    if failed and (not hung or (first and first.kind in ("own", "killed"))):
         named = {each.rank for each in failed.culprits}
         more = [each for each in hung.culprits if each.rank not in named] if hung and inquiry.dumps else []
         found = replace(failed, culprits=(*failed.culprits, *more))
@@ -107,9 +109,11 @@ def from_files(inquiry: Inquiry) -> Explanation:
             "running", causes=("The job is running: its collective counts moved between the reports.",)
         )
     elif hung:
-        once = len(inquiry.reports) == 1 and not (silent or inquiry.dumps)
-        doubt = "Counts can differ for a moment in a busy job. It hangs only if RAS gives the same again."
+        once = len(inquiry.reports) == 1 and not (silent or inquiry.dumps or inquiry.scan.bystanders)
+        doubt = "Ranks can differ for a moment in a busy job. It hangs only if RAS gives the same again."
         found = replace(hung, causes=(*hung.causes, *[doubt] * once))
+    elif fatal := _endings(inquiry.scan):
+        found = Explanation("failed", causes=fatal)
     elif inquiry.reports and ras.moved(inquiry.reports) is None:
         found = Explanation(
             "running", causes=("RAS shows no fault: every rank answers, and none is behind.",)
@@ -119,8 +123,6 @@ def from_files(inquiry: Inquiry) -> Explanation:
         found = Explanation(
             "unknown", causes=(still, "The ranks may all wait in one call, or all do other work.")
         )
-    elif fatal := _endings(inquiry.scan):
-        found = Explanation("failed", causes=fatal)
     else:
         found = Explanation("unknown", causes=("The evidence shows no failure, and no rank that waits.",))
     advice = inquiry.scan.advice() if found.state in ("failed", "hung") else []

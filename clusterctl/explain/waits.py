@@ -49,6 +49,8 @@ class _Job:
         collectives = {(c.group, c.number): c for c in self.oldest.values() if not c.point_to_point}
         for call in collectives.values():
             self._judge_call(call)
+        for rank in self.oldest:
+            self._judge_queue(rank)
         waited_for = self._waited_for()
         for rank, (call, waiters) in waited_for.items():
             if rank in self.dumps and rank not in self.oldest:
@@ -65,7 +67,9 @@ class _Job:
                 "The evidence names no rank. Look for calls made in different orders, then at the network.",
             ]
         culprits = tuple(Culprit(rank, None, what) for rank, what in sorted(self.blamed.items()))
-        return Explanation("hung", culprits, tuple(dict.fromkeys(self.causes))[:8])
+        # Beside a culprit, a group that waits as one may only be held up by it, in a way that no dump shows.
+        causes = dict.fromkeys(each for each in self.causes if not (culprits and each == words.NETWORK))
+        return Explanation("hung", culprits, tuple(causes)[:8])
 
     def _judge_call(self, call: Call) -> None:
         """A collective can be stuck though nobody is late for it."""
@@ -85,11 +89,8 @@ class _Job:
                 rank: f"{what} (call {call.number} of {self._group(call)})" for rank, what in odd.items()
             }
             self.causes += [] if odd else [words.disagreement(calls)]
-        elif found.late:
+        elif found.late or (found.unknown and len(found.inside) > len(found.past)):
             return
-        elif found.unknown and len(found.inside) > len(found.past):
-            for rank in found.inside:
-                self._judge_later_calls(rank)
         elif len(found.inside) <= len(found.past):
             self.blamed |= dict.fromkeys(found.inside, self._overtaken(call, found.past))
         elif 0 < len(unstarted) <= len(found.inside) / 2:
@@ -99,15 +100,16 @@ class _Job:
             who = "All ranks wait" if len(found.inside) == len(self.dumps) else words.wait(found.inside)
             self.causes += [words.sentence(f"{who} in {self._title(call)}"), words.NETWORK]
 
-    def _judge_later_calls(self, rank: int) -> None:
-        """Without its partners' dumps, a stopped GPU still shows in another group."""
+    def _judge_queue(self, rank: int) -> None:
+        """A stopped GPU shows in any of its groups: most peers have finished a call that it has not."""
         for call in self.dumps[rank].pending:
-            if (
-                not call.point_to_point
-                and _NEEDS_ALL.match(call.name)
-                and (past := self.attendance(call.group, call.number).past)
-            ):
-                self.blamed.setdefault(rank, self._overtaken(call, past))
+            if call.point_to_point or not _NEEDS_ALL.match(call.name):
+                continue
+            found = self.attendance(call.group, call.number)
+            if found.past and len(found.inside) + len(found.late) <= len(found.past) + len(found.unknown):
+                theirs = self.dumps[found.past[0]].calls.get((call.group, call.number), call)
+                if (theirs.name, theirs.data) == (call.name, call.data):
+                    self.blamed.setdefault(rank, self._overtaken(call, found.past))
 
     def _overtaken(self, call: Call, past: list[int]) -> str:
         what = f"is still in {self._title(call)}, which {words.ranks(past)} finished"

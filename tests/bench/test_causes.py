@@ -78,6 +78,30 @@ FAILED = [  # lines, the advice, and wrong advice
     ([warn("Call to ibv_create_qp failed with error Invalid argument")], "the first error", "memlock"),
     ([warn("Call to ibv_modify_qp failed with 110 Connection timed out")], "no route", "GID"),
     ([warn("hipIpcGetMemHandle failed : invalid argument")], "HSA_ENABLE_IPC_MODE_LEGACY", ""),
+    (
+        [warn("NET/OFI Unable to register memory (type = 1) RC: 12, Error: Cannot allocate memory")],
+        "memlock",
+        "",
+    ),
+    (
+        [warn("NET/OFI Unable to register memory (type = 2) for device 1. RC: -22")],
+        "EFA installer",
+        "memlock",
+    ),
+    ([INFO + "NET/OFI No eligible providers were found", warn("it broke")], "the first error", "fi_info"),
+    (
+        [warn("Call to bind failed: Address already in use", "ras/client_support.cc"), warn("it broke")],
+        "the first error",
+        "port is taken",
+    ),
+    (
+        ["gpu-b:702:720 [2] include/socket.h:3 WARN Socket creation failed"],
+        "the first error came from rank 2",
+        "",
+    ),
+    ([warn("Cuda failure 217 'peer access is not supported between these two devices'")], "P2P_DISABLE", ""),
+    (["HW Exception by GPU node-2 (Agent handle: 0x5) reason :GPU Hang"], "GPU hang", ""),
+    ([warn("Call to bind failed: Address already in use")], "ip_local_port_range", "port is taken"),
     ([warn("Attribute busid of node pci not found")], "topo lint", ""),
     (
         [warn("NET/IB : Try selecting NICs of only one link type using NCCL_IB_HCA")],

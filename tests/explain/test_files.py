@@ -147,6 +147,20 @@ def test_old_parts_of_a_batch_are_not_pending(tmp_path):
     assert named(explain_paths([write(tmp_path, dumps)])) == [0]
 
 
+def test_two_stopped_gpus_whose_queues_begin_in_different_groups(tmp_path):
+    groups = {1: range(4), 2: (2, 3)}
+    queues = {1: [entry(1, 5), entry(1, 9)], 3: [entry(2, 3), entry(1, 5), entry(1, 9)]}
+    dumps = {r: dump(groups, queues.get(r, [entry(1, 9), *[entry(2, 8)] * (r == 2)])) for r in range(4)}
+    assert named(explain_paths([write(tmp_path, dumps)])) == [1, 3]
+
+
+def test_a_cut_archive_does_not_stop_the_rest(tmp_path):
+    folder = write(tmp_path, {rank: dump(WORLD, DONE if rank == 1 else WAITING) for rank in range(4)})
+    (folder / "old.tar.gz").write_bytes(b"\x1f\x8b\x08")
+    found = explain_paths([folder])
+    assert (named(found), found.missing) == ([1], (f"{folder}/old.tar.gz: the archive is cut or damaged",))
+
+
 def test_a_gpu_that_has_not_started_the_call(tmp_path):
     dumps = {r: dump(WORLD, [entry(0, 1, state="scheduled" if r == 1 else "started")]) for r in range(4)}
     assert named(explain_paths([write(tmp_path, dumps)])) == [1]
@@ -269,6 +283,59 @@ REPORTS = {
         [3],
         "on 10.0.0.1 does not answer",
     ),
+    "text, too many to name": (
+        as_text(64, "#0-0 (ab) INCOMPLETE", "  Missing communicator data from 16 ranks"),
+        [],
+        "does not name them",
+    ),
+    "text, cut after its table": (
+        as_text(8).replace("  OK", "  INCOMPLETE,MISMATCH"),
+        [],
+        "does not name them",
+    ),
+    "text, ranks that only report a peer's end": (
+        as_text(
+            8,
+            "#0-0 (ab) ERROR",
+            "  2 ranks reported Remote process exited or there was a network error",
+            f"  Rank 1 -- {seat(1)}",
+            f"  Rank 2 -- {seat(2)}",
+            f"  Rank 6 reported Unhandled CUDA error -- {seat(6)}",
+        ),
+        [6],
+        "has an NCCL error",
+    ),
+    "json, all have errors": (as_json({r: {"error": 6} for r in range(4)}), [], "whose came first"),
+    "text, a job that ends": (
+        as_text(
+            8,
+            "#0-0 (ab) MISMATCH",
+            "  6 ranks have status NOCOMM",
+            f"  Rank 4 has status FINALIZE -- {seat(4)}",
+        ),
+        [],
+        "starts or ends",
+    ),
+    "text, unequal hosts": (
+        as_text(
+            10,
+            "#0-0 (ab) INCOMPLETE",
+            f"  Rank 1 -- {seat(9)}",
+            "#1-0 (cd) INCOMPLETE",
+            "  Rank 99999999 -- [process information not found]",
+            communicator=2,
+        ).replace(
+            "      1         10            1         10       10",
+            " 1 8 1\n 1 2 1\n(total) (total) (total)\n 2 10 10",
+        ),
+        [None],
+        "rank 1 of its communicator",
+    ),
+    "a monitor's event": (
+        "[2026-01-02 03:04:05] PEER_DEAD: Process 7 on node 10.0.0.3 managing GPU 1\n",
+        [None],
+        "on 10.0.0.3",
+    ),
     "text, a part of the job": (
         as_text(16, "#0-0 (ab12) INCOMPLETE", f"  Rank 1 -- {seat(9)}", communicator=2),
         [None],
@@ -317,6 +384,7 @@ IDLE = (
     "[rank2]:[E102] [PG ID 0 PG GUID 0(default_pg) Rank 2] Received a dump signal due to a"
     " collective timeout from  rank 0. Last enqueued NCCL work: 6, last completed NCCL work: 6."
 )
+NEW_WARNING = "a:7:9 [0] init.cc:1 NCCL WARN something new"
 ROOT_CAUSE = [
     "Root Cause (first observed failure):",
     "[0]:",
@@ -391,6 +459,139 @@ LOGS = {
         [2],
         "never launched",
     ),
+    "torchrun under srun": (
+        [f"1: {line}" for line in raised(13, "KeyError: 'x'")],
+        "failed",
+        [13],
+        "KeyError",
+    ),
+    "an early warning of NCCL's, then an exception": (
+        [NEW_WARNING, *raised(2, "KeyError: 'x'")],
+        "failed",
+        [2],
+        "KeyError",
+    ),
+    "an early warning of NCCL's, then timeouts": (
+        [SIZE, NEW_WARNING, timeout(0), IDLE],
+        "hung",
+        [2],
+        "first warning, from a",
+    ),
+    "NCCL's warning says more than torch's exception": (
+        [SIZE, NEW_WARNING, *raised(0, "DistBackendError: NCCL error in: a.cpp:1, internal error")],
+        "failed",
+        [0],
+        "Rank 0 on a failed first (line 2",
+    ),
+    "a killed rank, and NCCL errors on its peers": (
+        [
+            *raised(0, "RuntimeError: NCCL error: unhandled system error"),
+            "[rank: 3] Child process with PID 7 terminated with code -9.",
+        ],
+        "failed",
+        [3],
+        "signal 9",
+    ),
+    "exceptions that the job outlived": (
+        [
+            *(
+                line.replace(": ", ":W0102 03:04:05.6 7 torch/_dynamo/a.py:1] ", 1)
+                for line in raised(0, "TypeError: x")
+            ),
+            "[rank1]: Exception ignored in: <function close>",
+            *raised(1, "OSError: bad handle"),
+            "[W socket.cpp:4] [c10d] The socket has failed to bind (errno: 98 - Address already in use).",
+            *raised(2, "RuntimeError: this flag is deprecated"),
+        ],
+        "failed",
+        [2],
+        "deprecated",
+    ),
+    "an unlabelled echo is torchrun's root cause": (
+        [PEER_GONE, *ROOT_CAUSE, "  exitcode  : 1 (pid: 7)"],
+        "failed",
+        [],
+        "follows from",
+    ),
+    "a waiter that torch aborts after a dump": (
+        [
+            IDLE.replace("2", "5").replace("work: 6,", "work: 7,"),
+            IDLE,
+            *ROOT_CAUSE,
+            "  exitcode  : -6 (pid: 7)",
+        ],
+        "hung",
+        [2],
+        "never launched",
+    ),
+    "the group's title stands apart": (
+        [timeout(0), IDLE.replace("ID 0 PG GUID 0", "0 ")],
+        "hung",
+        [2],
+        "never launched",
+    ),
+    "a waiter that only got the dump signal": (
+        [SIZE, *map(timeout, (0, 1, 3)), IDLE.replace("work: 6,", "work: 7,")],
+        "hung",
+        [],
+        "cannot tell",
+    ),
+    "other groups have other sizes": (
+        [timeout(0), timeout(1), timeout(4).replace("Rank 4", "Rank 0").replace("In=8", "In=9")],
+        "hung",
+        [],
+        "cannot tell",
+    ),
+    "rank 0 never starts the communicator": (
+        raised(
+            3,
+            "DistBackendError: [3] is setting up NCCL communicator and retrieving ncclUniqueId from [0]"
+            " via c10d key-value store by key '0', but store->get('0') got error: wait timeout",
+        ),
+        "hung",
+        [0],
+        "has not started a communicator",
+    ),
+    "monitored_barrier": (
+        raised(0, "RuntimeError: [Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 9 ms"),
+        "hung",
+        [1, 3],
+        "monitored_barrier",
+    ),
+    "a desync report": (
+        [timeout(0), "  [2] finished collective #6, but didn't join collective #7"],
+        "hung",
+        [2],
+        "desync",
+    ),
+    "a stuck watchdog": (
+        [
+            "[rank5]:[F102] [PG 0 Rank 5] ProcessGroupNCCL's watchdog got stuck for 480 seconds",
+            *ROOT_CAUSE,
+            "  exitcode  : -6",
+        ],
+        "hung",
+        [],
+        "stuck on rank 5",
+    ),
+    "open mpi 5 wraps its line": (
+        ["prterun noticed that process rank 3 with PID 9 on node b exited on", "signal 11."],
+        "failed",
+        [3],
+        "on b",
+    ),
+    "a report at the end of a long log": (
+        [*["step 1 of 9, with a long line to fill the log"] * 2000, *REPORTS["text, behind"][0].splitlines()],
+        "hung",
+        [5],
+        "8 AllReduce",
+    ),
+    "a healthy report, then timeouts": (
+        [*as_text(4).splitlines(), timeout(0).partition(":")[2]],
+        "hung",
+        [],
+        "timed out",
+    ),
     "only a warning": (
         ["a:7:7 [0] init.cc:1 NCCL WARN something new", "step 2"],
         "unknown",
@@ -410,6 +611,11 @@ def test_log(explain, name, space):
     assert text in said(found)
 
 
+def test_a_log_that_was_truncated_while_it_was_written(explain):
+    for zeros in (4090, 100_001):
+        assert named(explain(b"\0" * zeros + b"[rank1]: RuntimeError: CUDA out of memory.\n")) == [1]
+
+
 def test_a_log_for_each_rank(tmp_path):
     for rank, error in enumerate([PEER_GONE, "OSError: no such shard", PEER_GONE]):
         (tmp_path / f"rank_{rank}.log").write_text(f"Traceback (most recent call last):\n{error}\n")
@@ -419,7 +625,7 @@ def test_a_log_for_each_rank(tmp_path):
 SAMPLES = [
     dump(WORLD, [*WAITING, entry(0, 1, "send 0->1")], {"0": {"last_enqueued_collective": 7}}),
     *(each[0].encode() for each in REPORTS.values()),
-    *("\n".join(each[0]).encode() for each in LOGS.values()),
+    *("\n".join(each[0][-40:]).encode() for each in LOGS.values()),
 ]
 
 

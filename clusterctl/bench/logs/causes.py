@@ -14,9 +14,8 @@ QUOTE_CHARS = 240
 # What opens each of NCCL's messages: the host, the process and thread, and the GPU.
 ORIGIN = re.compile(r"(?<![\w.-])([\w.-]{1,80}):(\d+):\d+ \[(-?\d+)\] ")
 _SPEAKER = re.compile(r"(?<![\w.-])([\w.-]{1,80}): Test \w+ failure|\[([\w.-]{1,80}):\d+(?::\d+)*\] ")
-_RANK_LABEL = re.compile(
-    r"\[rank(\d{1,7})\]:|\[[^\[\]]{1,80},(\d{1,7})\](?:\[[^\[\]]*\])?<std|^\s*(\d{1,7}): |^\[(\d{1,7})\] "
-)
+TORCH_LABEL = re.compile(r"\[rank(\d{1,7})\]:")  # a launcher's label beside it counts torchruns, not ranks
+_RANK_LABEL = re.compile(r"\[[^\[\]]{1,80},(\d{1,7})\](?:\[[^\[\]]*\])?<std|^\s*(\d{1,7}): |^\[(\d{1,7})\] ")
 _NUMERALS = b"0123456789abcdef"
 
 
@@ -74,7 +73,8 @@ def _candidates(shape: bytes) -> tuple[tuple[str, Signature], ...]:
 
 def speaker(line: str) -> tuple[str | None, int | None]:
     """The host and the rank that printed a line, as far as it or its launcher's label tells."""
-    named, label = ORIGIN.search(line) or _SPEAKER.search(line), _RANK_LABEL.search(line)
+    named = ORIGIN.search(line) or _SPEAKER.search(line)
+    label = TORCH_LABEL.search(line) or _RANK_LABEL.search(line)
     host = next(filter(None, named.groups())) if named else None
     return host, int(label[label.lastindex or 0]) if label else None
 

@@ -19,7 +19,7 @@ MAX_ENTRIES = 200_000  # rows and listed ranks, over all runs
 QUOTED_LINES = 3
 LINE_CHARS = 4096  # the rest of a longer line is passed over: no tool's row comes near
 ENDLESS_CHARS = 512 << 20
-_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
+COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
 
 # Open MPI tags each write, not each line, so its tags land inside rows too.
 _OMPI_TAG = re.compile(
@@ -35,7 +35,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def lines_of(raw: io.BufferedReader, name: str) -> Iterator[str]:
     head = raw.peek(64)
-    if head.startswith(_COMPRESSED):
+    if head.startswith(COMPRESSED):
         raise InputError("the log is compressed", where=name, hint="unpack it first, for example with zcat")
     text = io.TextIOWrapper(raw, sniff_encoding(head), errors="replace")
     while line := text.readline(LINE_CHARS):
@@ -43,6 +43,8 @@ def lines_of(raw: io.BufferedReader, name: str) -> Iterator[str]:
         while rest and rest[-1] != "\n":
             rest = text.readline(1 << 20)
             passed += len(rest)
+            if line[0] == "\0":  # logrotate's copytruncate leaves zeros before the next line
+                line = (line + rest).lstrip("\0")[:LINE_CHARS] or "\0"
             if passed > ENDLESS_CHARS:
                 limit = format_size(ENDLESS_CHARS)
                 raise InputError(f"a line of the log is over the size limit of {limit}", where=name)
