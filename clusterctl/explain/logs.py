@@ -90,7 +90,7 @@ class Scan:
             self._error(line, number, who, signs)
 
     def _member(self, line: str) -> int | None:
-        """The rank that printed a message of NCCL's, by what it said as it joined its largest communicator."""
+        """The rank that printed a message of NCCL's, by what it said on joining its largest communicator."""
         origin, joined = causes.ORIGIN.search(line), _MEMBER.search(line)
         if joined:
             self.size = max(self.size, int(joined[2]))
