@@ -14,6 +14,7 @@ import click
 
 from clusterctl import __version__
 from clusterctl.model.errors import ClusterctlError, InputError, error_json, file_error, suggest
+from clusterctl.model.imports import Deferred
 
 # name: (module in this package, summary). The module defines `<name>_command`.
 COMMANDS = {
@@ -44,6 +45,7 @@ COMMANDS = {
 }
 # A mistyped command is never answered with one of these.
 _DESTRUCTIVE = frozenset({"down", "prune", "cancel", "undo", "drain", "remove", "forget"})
+_PYDANTIC_PLUGINS = "pydantic.plugin._loader"
 
 
 class _LazyGroup(click.Group):
@@ -92,6 +94,9 @@ def main() -> None:
     # Most of what a command makes is imported modules. Collecting them, and taking them apart at the end,
     # would be a third of a short run. Registered first, `_leave` comes after every other exit handler.
     gc.set_threshold(100_000)
+    # Pydantic would search every installed package for plugins, and show them the playbook's values.
+    plugins: Any = sys.modules.setdefault(_PYDANTIC_PLUGINS, Deferred(_PYDANTIC_PLUGINS))
+    plugins.get_plugins = tuple
     if sys.stdout:
         buffer = io.BufferedWriter(_StandardOutput(1, "w", closefd=False))
         by_line = buffer.isatty() or bool(os.environ.get("PYTHONUNBUFFERED"))

@@ -11,12 +11,15 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from clusterctl.model.errors import InputError
-from clusterctl.playbook.templates import Template, compile_template, is_template
+from clusterctl.playbook.templates import is_template
+
+if TYPE_CHECKING:
+    from clusterctl.playbook.jinja import Template
 
 MAX_DEPTH = 64
 MAX_VALUES = 200_000  # with every alias expanded
@@ -78,6 +81,8 @@ class Node:
     def template(self) -> Template | None:
         if self.literal or not isinstance(self.value, str) or not is_template(self.value):
             return None
+        from clusterctl.playbook.jinja import compile_template
+
         try:
             return compile_template(self.value)
         except InputError as error:
