@@ -8,19 +8,20 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import gc
 import hashlib
-import importlib
 import logging
 import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from clusterctl.fleet import network
 from clusterctl.model.errors import UnreachableError
+from clusterctl.model.imports import Deferred
 
 # For each of Ray's processes, and for ours once it imports Ray.
 SETTINGS = {
@@ -42,7 +43,24 @@ _DRIVER_SETTINGS = {
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "GRPC_VERBOSITY": "NONE",
 }
-_UNUSED = ("requests", "yaml")  # a third of the time that importing Ray takes
+# What Ray imports and we never use, with the functions that it takes from each: a third of its import time.
+_UNUSED = {
+    "requests": (),
+    "yaml": (),
+    "ray.util.iter": (),
+    "ray.util.rpdb": (),
+    "ray._private.runtime_env.conda": ("get_uri",),
+    "ray._private.runtime_env.default_impl": ("get_image_uri_plugin_cls",),
+    "ray._private.runtime_env.packaging": ("parse_path",),
+    "ray._private.runtime_env.pip": ("get_uri",),
+    "ray._private.runtime_env.uv": ("get_uri",),
+    "ray._private.runtime_env.py_modules": ("upload_py_modules_if_needed",),
+    "ray._private.runtime_env.working_dir": ("upload_working_dir_if_needed",),
+    "ray._private.thirdparty.dacite": ("from_dict",),
+    "ray._private.thirdparty.tabulate.tabulate": ("tabulate",),
+    "packaging.version": ("Version",),
+    "filelock": ("FileLock",),
+}
 NAMESPACE = "clusterctl"
 _GREETING_TIMEOUT_S = 20
 _DISCONNECT_TIMEOUT_S = 5
@@ -86,17 +104,6 @@ def hushed() -> Iterator[None]:
         yield
 
 
-class _Deferred(ModuleType):
-    """Imports the real module when something is first taken from it."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        if sys.modules.get(self.__name__) is self:
-            del sys.modules[self.__name__]
-        return getattr(importlib.import_module(self.__name__), name)
-
-
 @contextlib.contextmanager
 def _standing_in(modules: Mapping[str, Any]) -> Iterator[None]:
     for name, module in modules.items():
@@ -109,9 +116,23 @@ def _standing_in(modules: Mapping[str, Any]) -> Iterator[None]:
                 del sys.modules[name]
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Modules live as long as the process, so no collection should look through what importing them made."""
+    if "ray" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _import() -> type[Exception]:
     """Returns the root of Ray's errors."""
-    with _standing_in({name: _Deferred(name) for name in _UNUSED}):
+    with _standing_in({name: Deferred(name, *taken) for name, taken in _UNUSED.items()}), _uncollected():
         import ray
         import ray._common.usage.usage_lib
 
@@ -182,11 +203,13 @@ PACKAGE = Path(__file__).parents[2]
 @functools.cache
 def sources() -> dict[str, bytes]:
     found = {}
-    for folder, _, names in os.walk(PACKAGE):  # every command pays for this, and rglob is slower
+    for folder, below, names in os.walk(PACKAGE):  # every command pays for this, and pathlib is slower
+        below[:] = set(below) - {"__pycache__"}
         inside = PACKAGE.name + folder.removeprefix(str(PACKAGE))
         for name in () if inside.startswith(f"{PACKAGE.name}/examples") else names:
             if name.endswith(".py"):
-                found[f"{inside}/{name}"] = Path(folder, name).read_bytes()
+                with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+                    found[f"{inside}/{name}"] = file.read()
     return dict(sorted(found.items()))
 
 
