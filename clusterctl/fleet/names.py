@@ -40,8 +40,10 @@ def left_out_lines(reasons: Mapping[str, str]) -> list[str]:
     return [f"left out {fold(names)}: {reason}" for reason, names in alike.items()]
 
 
-def host_names(members: Mapping[str, Listed]) -> HostNames:
-    return HostNames({name: member.ip for name, member in members.items()})
+def host_names(members: Mapping[str, Listed], others: Sequence[str] = ()) -> HostNames:
+    """Slurm's name for a member means that member too."""
+    in_slurm = {alias: name for name, member in members.items() if (alias := member.labels.get("slurm_node"))}
+    return HostNames(dict.fromkeys(others, "") | {name: each.ip for name, each in members.items()}, in_slurm)
 
 
 def match(selector: HostSelector, members: Mapping[str, Listed], *, drained: bool = False) -> list[str]:
@@ -121,7 +123,7 @@ def _excluded(
                 hint="`clusterctl nodes` lists the hosts and their labels",
             )
         return out
-    known = HostNames(dict.fromkeys(selected, "") | {name: member.ip for name, member in members.items()})
+    known = host_names(members, selected)
     found = {name: known.find(name) for name in exclusion.names}
     out = set(filter(None, found.values()))
     unpadded = {_unpadded(name) for name in selected if name not in out}

@@ -45,10 +45,12 @@ class HostNames:
     alone. Names in two different domains are two hosts.
     """
 
-    def __init__(self, known: Iterable[str] | Mapping[str, str]) -> None:
+    def __init__(
+        self, known: Iterable[str] | Mapping[str, str], aliases: Mapping[str, str] | None = None
+    ) -> None:
         addresses: Mapping[str, str] = known if isinstance(known, Mapping) else dict.fromkeys(known, "")
         self._exact = {ip: name for name, ip in reversed(list(addresses.items())) if ip}
-        self._exact |= {name: name for name in addresses}
+        self._exact |= {**(aliases or {}), **{name: name for name in addresses}}
         self._by_short: dict[str, list[str]] = {}
         for name in addresses:
             self._by_short.setdefault(short_name(name).lower(), []).append(name)

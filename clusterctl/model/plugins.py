@@ -2,12 +2,14 @@
 
 import pkgutil
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from clusterctl.model.errors import InputError
 
 T = TypeVar("T")
+
+_imported = cache(pkgutil.resolve_name)
 
 
 class PluginTable(Mapping[str, T]):
@@ -31,7 +33,7 @@ class PluginTable(Mapping[str, T]):
         found: T
         if name in self.builtin:
             ours = self.builtin[name]
-            found = pkgutil.resolve_name(ours) if isinstance(ours, str) else ours
+            found = _imported(ours) if isinstance(ours, str) else ours
             return found
         entry = self._added[name]
         try:

@@ -98,7 +98,7 @@ class _Memo:
 
     def __init__(self, node: Node, kind: Any, by_host: frozenset[str]) -> None:
         self.kind = kind
-        self.node = node = emptied(node, nested_keys(kind))
+        self.node = node = emptied(node, nested_keys(kind)) if node.entries else node
         self.per_host = not by_host.isdisjoint(node.uses)
         paths = [_RANK_FIELDS.get(name, "rank") for space, name in node.reads if space == "rank"]
         self.rank_key = attrgetter(*paths) if paths else None

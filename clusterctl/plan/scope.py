@@ -319,7 +319,7 @@ def _split(env: Node) -> tuple[Node, ...]:
     for name, child in env.entries.items():
         varying = frozenset(each for each in child.reads if each[0] in ("host", "run", "rank"))
         groups.setdefault(varying, {})[name] = child
-    return tuple(replace(env, value=entries) for entries in groups.values()) or (env,)
+    return tuple(replace(env, value=entries) for entries in groups.values()) if len(groups) > 1 else (env,)
 
 
 def _edited(inherited: EnvValue, edit: PathEditSpec) -> EnvValue:

@@ -43,8 +43,9 @@ _WHERE_SEEN = {
 
 def read(node: Node, kind: Any, namespaces: Namespaces) -> Any:
     """Render `node` and validate it as `kind`."""
+    adapter, nested = _prepared(kind)
     try:
-        return _adapter(kind).validate_python(_render(node, namespaces, nested_keys(kind)))
+        return adapter.validate_python(_render(node, namespaces, nested))
     except ValidationError as error:
         raise _explain(node, error.errors()) from None
 
@@ -52,7 +53,7 @@ def read(node: Node, kind: Any, namespaces: Namespaces) -> Any:
 def check(node: Node, kind: Any) -> None:
     """Validate all that does not depend on a template."""
     try:
-        _adapter(kind).validate_python(node.plain())
+        _prepared(kind)[0].validate_python(node.plain())
     except ValidationError as error:
         found = [(each, _locate(node, each["loc"])[0]) for each in error.errors()]
         errors_at = Counter(at for _, at in found)
@@ -77,8 +78,9 @@ def missing_namespace(node: Node, name: str, known: Sequence[str]) -> InputError
 
 
 @cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def _prepared(kind: Any) -> tuple[TypeAdapter[Any], frozenset[str]]:
+    """Both in one look-up, since a deep type is slow to hash."""
+    return TypeAdapter(kind), nested_keys(kind)
 
 
 @cache
@@ -98,11 +100,13 @@ def nested_keys(kind: Any) -> frozenset[str]:
 
 def emptied(node: Node, nested: Collection[str]) -> Node:
     """Without its nested steps, whose shell text must not be taken for templates."""
+    if not (nested and node.entries):
+        return node
     changed: dict[str, Any] = {
         key: [] if key in nested and child.items else emptied(child, nested)
         for key, child in node.entries.items()
     }
-    return node.having(**changed) if nested and changed else node
+    return node.having(**changed)
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
