@@ -5,7 +5,7 @@ import time
 import click
 
 from clusterctl.cli import options
-from clusterctl.cli.output import Terminal, json_option, print_json
+from clusterctl.cli.output import Styled, Terminal, json_option, print_json
 from clusterctl.cli.show import print_step, print_summary
 from clusterctl.export.documents import applied_json
 from clusterctl.model.hosts import fold
@@ -36,15 +36,25 @@ def ps_command(address: str | None, as_json: bool) -> None:
                 each.playbook,
                 each.user,
                 each.controller,
-                ("stopping", "yellow") if each.stopping else "running",
+                _state(each),
                 format_duration(max(0, time.time() - each.started_at)),
                 fold(each.hosts),
             )
             for each in found
         )
         Terminal().table(("run", "playbook", "user", "controller", "state", ">for", "hosts"), rows)
+        if silent := fold({each.controller for each in found if each.unreachable}):
+            Terminal(stderr=True).warn(
+                f"clusterctl on {silent} does not answer. Its ranks stop when their lease runs out."
+            )
     else:
         Terminal(stderr=True).line("nothing is running")
+
+
+def _state(run: control.ActiveRun) -> Styled:
+    if run.unreachable:
+        return "unreachable", "red"
+    return ("stopping", "yellow") if run.stopping else "running"
 
 
 @click.command("attach")

@@ -8,6 +8,7 @@ import socket
 import ssl
 import struct
 import time
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from ipaddress import IPv4Interface
 from pathlib import Path
@@ -19,6 +20,7 @@ DEFAULT_PORT = 6379
 BEAT_S = 1.0  # how often leases are renewed
 TICK_S = 0.5  # how often silence is counted
 _RECOVERY_S = 1.5  # for ARP and a dial to show that a link is back
+_DIALS_AT_ONCE = 128
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _TLS_VARIABLES = ("RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY")
 _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
@@ -47,6 +49,15 @@ def dial(ip: str, port: int, timeout_s: float = 3) -> str | None:
     except OSError as error:
         return (error.strerror or f"no answer in {timeout_s:g} s").lower()
     return None
+
+
+def dial_all(peers: Mapping[str, tuple[str, int]]) -> dict[str, str]:
+    """Those that take no connection, each with the reason."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_DIALS_AT_ONCE) as pool:
+        problems = pool.map(lambda peer: dial(*peer), peers.values())
+    return {name: problem for name, problem in zip(peers, problems, strict=True) if problem}
 
 
 class Silence:

@@ -12,8 +12,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -45,6 +45,7 @@ class ActiveRun:
     hosts: tuple[str, ...]
     started_at: float
     stopping: bool = False
+    unreachable: bool = False  # its controller does not answer, so it may be over
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,7 @@ def active_run(run: RunRecord, controller: str, hosts: Iterable[str], *, stoppin
 def list_active(store: Store, address: str | None) -> list[ActiveRun]:
     """The cluster's runs and this store's, oldest first."""
     with _cluster(address) as shared:
-        found = _on_cluster(shared) if shared else {}
+        found = _on_cluster(shared, dial=True) if shared else {}
     for run, host in store.running():
         # Of another host's process the cluster knows at once that it died, and the store only in time.
         if run.id not in found and (host == short_hostname() or not shared or run.address != shared.address):
@@ -98,7 +99,10 @@ def cancel(store: Store, ref: str, address: str | None = None, *, force: bool = 
         return Cancelled(run.id, run.status)
     if run.address and (run, short_hostname()) not in store.running():
         # A new file can take a minute to show on another host's NFS mount.
-        with suppress(UnreachableError), _cluster(address or run.address) as shared:
+        with ExitStack() as stack:
+            shared = None
+            with suppress(UnreachableError):
+                shared = stack.enter_context(_cluster(address or run.address))
             if shared and run.id in _on_cluster(shared):
                 return _cancel_on_cluster(shared, run.id, request)
     path = store.folder(run.id, make=True) / CANCEL_FILE
@@ -205,12 +209,20 @@ def _cluster(address: str | None) -> Iterator[Head | None]:
         yield shared
 
 
-def _on_cluster(shared: Head) -> dict[str, ActiveRun]:
-    entries = {key: codec.loads(_Entry, value) for key, value in shared.items(_RUNS).items()}
-    for key in [key for key, entry in entries.items() if not shared.is_live(entry.job)]:
-        shared.delete(_CANCELS + entries.pop(key).active.run)
-        shared.delete(key)
-    return {entry.active.run: entry.active for entry in entries.values()}
+def _on_cluster(shared: Head, *, dial: bool = False) -> dict[str, ActiveRun]:
+    """The head takes minutes to give up on a host that lost power. `dial` asks each controller itself."""
+    from clusterctl.fleet.network import dial_all
+
+    found, addresses = {}, {}
+    for key, value in shared.items(_RUNS).items():
+        entry = codec.loads(_Entry, value)
+        if address := shared.job_address(entry.job):
+            found[entry.active.run], addresses[entry.active.run] = entry.active, address
+        else:
+            shared.delete(_CANCELS + entry.active.run)
+            shared.delete(key)
+    silent = dial_all(addresses) if dial else {}
+    return {run_id: replace(each, unreachable=run_id in silent) for run_id, each in found.items()}
 
 
 def _named(shared: Head, start: str) -> ActiveRun | None:
@@ -220,7 +232,18 @@ def _named(shared: Head, start: str) -> ActiveRun | None:
 
 def _cancel_on_cluster(shared: Head, run_id: str, request: str) -> Cancelled:
     shared.put(_CANCELS + run_id, request.encode())
-    _await_answer(run_id, lambda: not shared.get(_CANCELS + run_id) or run_id not in _on_cluster(shared))
+
+    def heard() -> bool:
+        return not shared.get(_CANCELS + run_id) or run_id not in _on_cluster(shared)
+
+    if not _until(heard, 2 * CLUSTER_POLL_S):
+        active = _on_cluster(shared, dial=True).get(run_id)
+        if active and active.unreachable and not heard():
+            raise UnreachableError(
+                f"run {run_id} cannot be told to stop: clusterctl on {active.controller} does not answer",
+                hint="its ranks stop when their lease runs out. If that host comes back first, the run stops",
+            )
+        _await_answer(run_id, heard)
     shared.delete(_CANCELS + run_id)
     return Cancelled(run_id)
 

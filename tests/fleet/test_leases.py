@@ -122,3 +122,20 @@ with open_fleet(None, run_id="relayed") as fleet:
 @pytest.mark.slow
 def test_a_real_agent_renews_the_others_leases(cluster):
     assert cluster.run("n1", [sys.executable, "-c", RELAYED]).stdout == "[4, 4, 4]\n"
+
+
+@pytest.mark.slow
+def test_a_run_whose_controller_is_cut_off_is_not_shown_as_running_and_still_gets_its_cancel(cluster):
+    path = playbook(cluster, {"run": ["sleep", "600"], "lease": "2m"}, hosts="n2")
+    run = cluster.clusterctl_json("apply", path, "--detach", host="n3")["run"]
+
+    def unreachable():
+        return [each["unreachable"] for each in cluster.clusterctl_json("ps")["runs"] if each["run"] == run]
+
+    wait_until(lambda: any(each.name == "sleep" for each in cluster.processes("n2")))
+    assert unreachable() == [False]
+    cluster.cut("n3")
+    assert "clusterctl on n3 does not answer" in cluster.clusterctl("runs", "cancel", run, expect=3).stderr
+    assert unreachable() == [True]
+    cluster.mend("n3")
+    cluster.clusterctl("runs", "wait", run, expect=130)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -98,7 +97,8 @@ def label(address: str | None, hosts: str, texts: Sequence[str]) -> Changed:
 def forget(address: str | None, hosts: str) -> None:
     with shared_state(address) as head:
         chosen = select(members.read(head), hosts)
-        if alive := next((each.name for each in chosen if _state(each) == "alive"), None):
+        states = _states(chosen)
+        if alive := next((each.name for each in chosen if states[each.name] == "alive"), None):
             raise InputError(f"{alive} is not dead", where="--forget", hint="run `clusterctl down` on it")
         for each in chosen:
             members.forget(head, each)
@@ -135,15 +135,19 @@ def _census(address: str | None) -> Census:
     with shared_state(address) as head:
         hosts = list(members.read(head).values())
         authenticated = client.has_token()
-    with ThreadPoolExecutor(64) as pool:
-        return Census(head.address, tuple(zip(hosts, pool.map(_state, hosts), strict=True)), authenticated)
+    return Census(head.address, tuple(zip(hosts, _states(hosts).values(), strict=True)), authenticated)
 
 
-def _state(member: Member) -> State:
+def _states(hosts: Sequence[Member]) -> dict[str, State]:
     """The head takes minutes to give up on a silent host, so each is dialled too."""
-    if not member.alive:
-        return "left" if member.left else "dead"
-    return "unreachable" if network.dial(member.ip, member.port) else "alive"
+    silent = network.dial_all({each.name: (each.ip, each.port) for each in hosts if each.alive})
+
+    def state(member: Member) -> State:
+        if not member.alive:
+            return "left" if member.left else "dead"
+        return "unreachable" if member.name in silent else "alive"
+
+    return {each.name: state(each) for each in hosts}
 
 
 def _to_json(member: Member) -> dict[str, Any]:

@@ -57,11 +57,12 @@ class Head:
 
         return str(ray.get_runtime_context().get_job_id())
 
-    def is_live(self, job: str) -> bool:
-        """False as soon as that process has ended, however it did."""
+    def job_address(self, job: str) -> tuple[str, int] | None:
+        """Where that process listens. None once it has ended; if its host is silent, only minutes later."""
         brief = {"skip_submission_job_info_field": True, "skip_is_running_tasks_field": True}
         found = self._ask("get_all_job_info", job_or_submission_id=job, **brief)
-        return any(not each.is_dead for each in found.values())
+        live = (each.driver_address for each in found.values() if not each.is_dead)
+        return next(((each.ip_address, each.port) for each in live), None)
 
     def nodes(self) -> list[Any]:
         """Ray's record of each node that it has seen, oldest first."""
