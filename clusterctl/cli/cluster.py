@@ -99,6 +99,11 @@ def up_command(
     terminal.line(f"its token {'and TLS keys are' if own_keys else 'is'} in {token_file}")
     if started.remembered:
         terminal.line(f"it remembers {fold(started.remembered)}; `clusterctl nodes` shows which are back")
+    if started.tls_dropped:
+        Terminal(stderr=True).warn(
+            "The last cluster here used TLS, and this one does not, so its hosts cannot come back. "
+            "To encrypt, run `clusterctl down`, then `up` with --tls or --tls-dir."
+        )
     replies = []
     if others:
         arguments = ["join", address, "--token-file=-", *theirs]

@@ -3,25 +3,31 @@
     python -m tests.benchmarks.scale [SECONDS]      (how long to hold the leases; default 600)
 
 Each of the controller's calls is a real Ray call. The simulated agents all live in one actor. They keep
-and pass on leases with the real agent's code, and they start no process.
+and pass on leases with the real agent's code, and they start no process. They have no port of their own,
+so neither end dials a silent peer, and no lease is ever extended.
 """
 
 import asyncio
 import dataclasses
+import functools
 import json
+import os
 import pickle
-import resource
-import statistics
 import sys
 import threading
 import time
 
 from tests.bed import Bed
 from tests.benchmarks.measure import interleaved, report, verdict
-from tests.fleet.on_bed import playbook
+from tests.fleet.on_bed import memory_mb, playbook
 from tests.support import ROOT
 
 MANY, FEW = 1024, 16
+_NO_OP_FIGURES = {
+    "an apply of one no-op step, simulated": "seconds",
+    "the controller's CPU time in it": "cpu_s",
+    "the step alone, in which one simulator answers for every host in turn": "step_s",
+}
 
 
 class Simulator:
@@ -67,7 +73,7 @@ def controller(count, path, hold_s):
         agents.name = lambda member: member.name
         agents.reach = lambda member: lambda *call: send(member.name, *call)
         agents.retire_others = agents.probe = lambda _: None
-        members = {f"h{n}": dataclasses.replace(cluster.local, name=f"h{n}") for n in range(count)}
+        members = {f"h{n}": dataclasses.replace(cluster.local, name=f"h{n}", port=0) for n in range(count)}
         real_init(self, dataclasses.replace(cluster, members=members), agents, *rest)
 
     def sample():
@@ -84,8 +90,10 @@ def controller(count, path, hold_s):
     if hold_s:
         threading.Thread(target=sample, daemon=True).start()
     sys.argv = ["clusterctl", "apply", path]
-    status = main.run()
-    print(json.dumps(figures | {"status": status, "mb": resource.getrusage(0).ru_maxrss / 1024}))
+    try:
+        main.main()
+    finally:
+        print(json.dumps(figures | {"cpu_s": time.process_time(), "mb": memory_mb(os.getpid())}))
 
 
 def apply(bed, count, steps, hold_s=0):
@@ -94,24 +102,22 @@ def apply(bed, count, steps, hold_s=0):
     argv = [sys.executable, "-m", "tests.benchmarks.scale", "controller", count, path, hold_s]
     done = bed.run("n1", argv, cwd=ROOT, timeout=hold_s + 240)
     figures = json.loads(done.stdout.splitlines()[-1])
-    assert figures["status"] == 0, done.stdout + done.stderr
     seconds = time.perf_counter() - started
-    steps = bed.clusterctl_json("runs", "show", "last")["steps"]
-    return figures | {"seconds": seconds, "step_s": statistics.median(step["duration_s"] for step in steps)}
+    (step,) = bed.clusterctl_json("runs", "show", "last")["steps"]
+    assert (step["status"], len(step["ranks"])) == ("ok", count), done.stdout
+    return figures | {"seconds": seconds, "step_s": step["duration_s"]}
 
 
 def main(hold_s):
     with Bed(1) as bed:
         bed.up()
 
-        def measure(steps, figure):
-            def turn(count):
-                return lambda: apply(bed, count, [{"run": ["true"]}] * steps)[figure]
-
-            return interleaved({f"{count} hosts": turn(count) for count in (MANY, FEW)}, rounds=3)
-
-        report("an apply of one no-op step, simulated", measure(1, "seconds"), {f"{FEW} hosts": 10})
-        report("the step alone, with the simulator's time", measure(3, "step_s"), {f"{FEW} hosts": 10})
+        no_op = [{"run": ["true"]}]
+        turns = {f"{count} hosts": functools.partial(apply, bed, count, no_op) for count in (MANY, FEW)}
+        samples = interleaved(turns, rounds=3)
+        for title, figure in _NO_OP_FIGURES.items():
+            chosen = {name: [each[figure] for each in found] for name, found in samples.items()}
+            report(title, chosen, {f"{FEW} hosts": 10})
         held = apply(bed, MANY, [{"run": ["sleep", str(hold_s)]}], hold_s)
         print(f"a job of {hold_s} s on {MANY} simulated hosts: no lease ran out")
         print(f"  the controller: {held['core_percent']:.1f}% of a core{verdict(held['core_percent'], 10)}")

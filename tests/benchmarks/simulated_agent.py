@@ -24,7 +24,7 @@ class SimulatedAgent(Agent):
         self._find, self._peers, self._leases, self._closing = find, {}, {}, set()
 
     async def attach(self, lease, run_id, holder, name, ip, labels, controller):
-        self._leases[lease] = Lease(Site(name, {}, Path("/nonexistent")), holder, controller)
+        self._leases[lease] = Lease(Site(name, {}, Path("/nonexistent")), holder, None)
         self._tick(lease)
         host, machine = _facts()
         return dataclasses.replace(host, name=name, ip=ip), machine, []

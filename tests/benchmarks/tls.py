@@ -1,33 +1,52 @@
-"""The same commands on two clusters of four hosts, one of them with TLS."""
+"""The same commands on two like clusters, one of them with TLS: `exec` on eight hosts, the rest on four.
+
+python -m tests.benchmarks.tls [ROUNDS]      (default: 5)
+"""
+
+import os
+import sys
 
 from tests.bed import Bed
 from tests.benchmarks.measure import interleaved, report, timed
 from tests.benchmarks.peers import YIELD, mpi_program
+from tests.benchmarks.rollout import rollout, send
+from tests.deploy.kit import Site, tree
 from tests.fleet.on_bed import playbook
 
+ARTIFACT_MIB = 64
 
-def commands(bed):
+
+def on_eight(bed):
+    return {"exec of a no-op on 8 hosts": timed(lambda: bed.clusterctl("exec", "--", "/bin/true"))}
+
+
+def on_four(bed):
+    def apply(step, count):
+        path = playbook(bed, *[step] * count, hosts="all")
+        return timed(lambda: bed.clusterctl("apply", path))
+
     no_op = {"run": ["/bin/true"]}
     mpi = {"ranks": {"per_host": 1, "launcher": "mpi"}, "env": YIELD, "run": [str(mpi_program(bed)), 8, 1]}
+    site = Site(bed, bed.folder / "site", bed.hosts[1:])
+    (tree(site.folder / "large", {"version": "large"}) / "blob").write_bytes(os.urandom(ARTIFACT_MIB << 20))
     return {
-        "exec of a no-op": ["exec", "--", "true"],
-        "20 no-op steps": ["apply", playbook(bed, *[no_op] * 20, hosts="all")],
-        "200 no-op steps": ["apply", playbook(bed, *[no_op] * 200, hosts="all")],
-        "nine 4-rank MPI jobs": ["apply", playbook(bed, *[mpi] * 9, hosts="all")],
+        "20 no-op steps": apply(no_op, 20),
+        "200 no-op steps": apply(no_op, 200),
+        "nine 4-rank MPI jobs": apply(mpi, 9),
+        f"a rollout of {ARTIFACT_MIB} MiB to 3 hosts": lambda: send(rollout, site, "large")[0],
     }
 
 
-def main():
-    with Bed(4) as encrypted, Bed(4) as plain:
-        beds = {"with TLS": encrypted.up(flags=["--tls"]), "without": plain.up()}
-        work = {name: commands(bed) for name, bed in beds.items()}
+def compare(count, commands, rounds):
+    with Bed(count) as encrypted, Bed(count) as plain:
+        work = {"with TLS": commands(encrypted.up(flags=["--tls"])), "without": commands(plain.up())}
+        assert [bed.clusterctl_json("up")["tls"] for bed in (encrypted, plain)] == [True, False]
         for title in work["without"]:
-            contenders = {
-                name: timed(lambda bed=bed, argv=work[name][title]: bed.clusterctl(*argv))
-                for name, bed in beds.items()
-            }
-            report(title, interleaved(contenders, rounds=5 if "exec" in title else 3), {"without": 1.2})
+            samples = interleaved({name: each[title] for name, each in work.items()}, rounds)
+            report(title, samples, {"without": 1.2})
 
 
 if __name__ == "__main__":
-    main()
+    turns = int(sys.argv[1]) if sys.argv[1:] else 5
+    compare(8, on_eight, 2 * turns + 1)
+    compare(4, on_four, turns)

@@ -31,6 +31,7 @@ def gather(name: str, ip: str, labels: Mapping[str, str], env: Mapping[str, str]
     from clusterctl.topology import discover
 
     machine = discover()
+    _ = machine.fingerprint  # it is kept, which spares the controller this work for each host
     host = Host(
         name=name,
         ip=ip,

@@ -24,6 +24,7 @@ from clusterctl.model.errors import InputError, UnreachableError, WorkError
 
 _LOCK_TIMEOUT_S = 120
 _STOP_TIMEOUT_S = 30
+_TLS_MARK = "clusterctl-tls"  # in the head's state, which outlasts `down`
 _DOWN_FIRST = "run `clusterctl down` first"
 
 
@@ -42,6 +43,7 @@ class Started:
     record: Membership
     node: RayNode | None = None  # None: it was running already
     remembered: tuple[str, ...] = ()  # the other hosts that a restarted head knows
+    tls_dropped: bool = False  # the last head here had TLS, and this one has none
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -93,7 +95,7 @@ def _start_head(
     last: Membership | None, ip: str, port: int, token: Token, settings: Settings, foreground: bool
 ) -> Started:
     address, state = f"{ip}:{port}", membership.state_folder(port)
-    restarted = state.exists()
+    restarted, had_tls = state.exists(), (state / _TLS_MARK).exists()
     with (
         credentials.host_keys(token, settings.tls_dir, ip) as keys,
         _starting(last, ip, token, settings, keys, state) as node,
@@ -109,7 +111,12 @@ def _start_head(
                 error.hint = f"if {state} is damaged, `clusterctl up --fresh` starts without it"
             raise
         others = tuple(each.name for each in known.values() if not each.left and each.node_id != node.node_id)
-        return Started(_keep(node, address, settings, head=True, foreground=foreground), node, others)
+        if keys:
+            (state / _TLS_MARK).touch()
+        else:
+            (state / _TLS_MARK).unlink(missing_ok=True)
+        record = _keep(node, address, settings, head=True, foreground=foreground)
+        return Started(record, node, others, tls_dropped=had_tls and not keys)
 
 
 def join(address: str, request: NodeRequest, wait_s: float = 0) -> Started:

@@ -177,11 +177,15 @@ def drain_automatically(head: Head, reasons: Mapping[str, str], source: str) -> 
     for name, reason in reasons.items():
         if head.get(_drain_key(name)):
             already.append(name)
-        elif name in hosts and count() < limit and drain(head, name, reason, source) and count() <= limit:
-            drained.append(name)
-        else:  # undo ours if another command took the last place at the same moment
+        elif name not in hosts or count() >= limit:
+            refused.append(name)
+        elif not drain(head, name, reason, source):  # another command drained it at the same moment
+            already.append(name)
+        elif count() > limit:  # or took the last place
             resume_automatically(head, [name], source)
             refused.append(name)
+        else:
+            drained.append(name)
     return AutomaticDrains(tuple(drained), tuple(already), tuple(refused), limit)
 
 

@@ -94,6 +94,8 @@ def test_a_site_brings_its_own_keys(tmp_path):
         assert "--tls-dir" in bed.clusterctl("join", bed.address, host="n2", expect=3).stderr
         bed.clusterctl("join", bed.address, "--tls-dir", keys, host="n2")
         assert SECRET in bed.clusterctl("apply", playbook(bed, {"run": ["echo", SECRET]}, hosts="n2")).stdout
+        bed.clusterctl("down")
+        assert "used TLS, and this one does not" in bed.clusterctl("up").stderr
 
 
 def test_site_keys_that_cannot_work_are_refused(tmp_path):
