@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -53,7 +52,24 @@ def _report(errors: Mapping[str, str], hosts: Sequence[str], cancel: threading.E
     return 130 if cancel.is_set() else int(bool(errors))
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+class _Exec(click.Command):
+    """Words after the command are its own. A misplaced --hosts would run it on every host."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = list(args)
+        rest = super().parse_args(ctx, args)
+        words = ctx.params.get("command") or ()
+        late = [word for word in words if word.partition("=")[0] == "--hosts"]
+        if late and "--" not in given[: -len(words)]:
+            raise click.UsageError(
+                f"--hosts comes after the command. Put it first, or put -- before {words[0]} if it is "
+                "the command's own option.",
+                ctx,
+            )
+        return rest
+
+
+@click.command(cls=_Exec, context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True)
 @options.hosts_option
 @options.address_option
@@ -85,6 +101,8 @@ def exec_command(
     """
     if stream and as_json:
         raise click.UsageError("--stream cannot go with --json")
+    if not command[0].strip():
+        raise click.UsageError("the command is empty")
     if timeout_s == 0:
         raise click.UsageError("--timeout takes a time above zero")
 
@@ -149,10 +167,6 @@ def cp_command(
     """
     if (mode and from_hosts) or (max_size is not None and not from_hosts):
         raise click.UsageError("--mode is for copies to hosts, and --max-size goes with --from-hosts")
-    for text in (*sources, destination):
-        if re.match(r"[^/]+:(/|~|$)", text) or not text:
-            hint = "choose hosts with --hosts, and add --from-hosts to copy from them"
-            raise InputError(f"'{text}' is not a path", hint=hint)
 
     from clusterctl.cli.live import Status
     from clusterctl.fleet.files import copying, fetching
@@ -160,6 +174,7 @@ def cp_command(
     from clusterctl.run.signals import cancel_on_signals
 
     cancel = threading.Event()
+    copying.refuse_host_prefixes(sources, destination)
     try:
         number = copying.parse_mode(mode) if mode else None
         patterns = [fetching.check_pattern(text) for text in sources] if from_hosts else []

@@ -194,7 +194,13 @@ class FetchAction:
         deadline = _Deadline(runner.cancel, self._timeout_s)
         folder = runner.store.files_dir(runner.run_id).joinpath(*self._cell)
         answers = fetching.from_hosts(
-            runner.fleet, self._wanted, folder, self._spec.max_size, runner.progress, deadline
+            runner.fleet,
+            self._wanted,
+            folder,
+            self._spec.max_size,
+            runner.progress,
+            deadline,
+            keep_older=True,
         )
         done = _done(runner, answers, deadline)
         return done if done.status == "failed" else replace(done, status="ok")

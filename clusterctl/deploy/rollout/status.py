@@ -69,11 +69,19 @@ def status(options: Options, target: str | None) -> FleetReleases:
 
 
 def is_mixed(found: Sequence[Destination]) -> bool:
-    """Each platform has its own release. Those of one rollout, or with one version name, count as one."""
+    """Each platform has its own release. Those of one rollout, or with one version name, count as one.
+
+    A name can be used twice, though. Two releases that one host has held are not for different platforms.
+    """
+    live = {each.release for each in found}
+    if any(
+        len(live & {*each.releases, *(mark.release for mark in each.journal.history)}) > 1 for each in found
+    ):
+        return True
     versions = {each.versions.get(each.release or "", each.release) for each in found}
     marks = [(each.journal.latest, each.release) for each in found]
     rollouts = {mark.rollout if mark and mark.release == release else release for mark, release in marks}
-    return min(len({each.release for each in found}), len(versions), len(rollouts)) > 1
+    return min(len(live), len(versions), len(rollouts)) > 1
 
 
 def _row(host: str, found: Destination) -> HostRelease:

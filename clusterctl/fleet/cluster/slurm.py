@@ -136,10 +136,11 @@ class SrunStep:
             return usable[0]
         return "127.0.0.1" if self._count == 1 and network.is_loopback(*seen) else network.own_ip(None)
 
-    def join(self, address: str, token: str) -> None:
+    def join(self, address: str, token: str, run_id: str = "") -> None:
         """Returns once every node is a member."""
         env = {name: value for name, value in os.environ.items() if _FOR_RANKS.fullmatch(name)}
         order = {"address": address, "token": token, "env": env, "tasks": tasks_per_node(os.environ)}
+        order["run"] = run_id
         with contextlib.suppress(BrokenPipeError):  # what srun said tells why
             self._orders.write(json.dumps(order).encode() + b"\n")
             self._orders.flush()
@@ -252,6 +253,7 @@ def serve() -> None:
         tell(error=str(error))
     finally:
         _remove_shared_memory(started_at)
+        _remove_empty_folders(order["run"])
         remove_idle_runtime_dir()
 
 
@@ -276,6 +278,14 @@ def _remove_shared_memory(since: float) -> None:
     for path in left:
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def _remove_empty_folders(run_id: str) -> None:
+    """An agent does this when a step ends, unless Slurm has ended the agent first."""
+    for root in paths.host_dir().glob(f"runs/{run_id}*") if run_id else ():
+        for folder, _, _ in os.walk(root, topdown=False):
+            with contextlib.suppress(OSError):
+                Path(folder).rmdir()
 
 
 def remove_idle_runtime_dir() -> None:

@@ -77,10 +77,23 @@ def read_source(text: str, folder: Path = Path(), mode: int | None = None) -> So
 
 def read_sources(texts: Sequence[str], mode: int | None) -> list[Source]:
     sources = [read_source(text, mode=mode) for text in texts]
-    for name, count in Counter(each.name for each in sources if each.name).items():
+    names = [each.name for each in sources if each.name]
+    names += [entry.path for each in sources if not each.name for entry in each.manifest.files]
+    for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{count} sources are named '{name}', so one would overwrite another")
     return sources
+
+
+def refuse_host_prefixes(sources: Sequence[str], destination: str) -> None:
+    """scp's HOST:PATH. As a destination it would become a file of that name, on every host."""
+    wrong = [text for text in sources if re.match(r"$|[^/]+:(/|~|$)", text)]
+    for text in wrong + [destination] * bool(re.match(r"$|[^/]+:", destination)):
+        raise InputError(
+            f"'{text}' is not a path",
+            hint="choose hosts with --hosts, and add --from-hosts to copy from them; "
+            "if the colon is part of the name, write ./ before it",
+        )
 
 
 def parse_mode(text: str) -> int:
@@ -118,6 +131,8 @@ def begin(path: Path, wanted: Manifest, is_file: bool) -> Arrival:
     stage = folder / f".clusterctl-{paths.short_hostname()}-{mark}" / wanted.release
     arrival = Arrival(folder, rename, (), stage)
     entries = tuple(each for each in wanted.entries if _differs(arrival.place(each), each))
+    if in_the_way := [each for each in (folder, *folder.parents) if each.exists() and not each.is_dir()]:
+        raise WorkError(f"{in_the_way[0]} is not a folder")
     folder.mkdir(parents=True, exist_ok=True)
     if not entries:
         return arrival

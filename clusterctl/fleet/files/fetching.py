@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import threading
@@ -113,10 +114,12 @@ def from_hosts(
     cancel: threading.Event,
     *,
     required: bool = False,
+    keep_older: bool = False,
 ) -> Answers[Copied]:
     """`wanted` has each host's working folder and patterns. The files go to FOLDER/HOST.
 
-    With `required`, a host that has none of them fails.
+    With `required`, a host that has none of them fails. With `keep_older`, a file that is replaced stays as
+    NAME.~1~, NAME.~2~ and so on.
     """
     offered = fleet.each(
         find, wanted, limit_bytes, required, timeout_s=transfer.DISK_TIMEOUT_S, cancel=cancel
@@ -124,7 +127,7 @@ def from_hosts(
     answers: Answers[Copied] = Answers({}, dict(offered.errors))
     with ThreadPoolExecutor(HOSTS_AT_ONCE) as pool:
         futures = {
-            host: pool.submit(_fetch, fleet, host, matches, folder, cancel)
+            host: pool.submit(_fetch, fleet, host, matches, folder, keep_older, cancel)
             for host, matches in offered.values.items()
         }
         for number, (host, future) in enumerate(futures.items()):
@@ -136,13 +139,17 @@ def from_hosts(
     return answers
 
 
-def _fetch(fleet: Fleet, host: str, matches: Matches, folder: Path, cancel: threading.Event) -> Copied:
+def _fetch(
+    fleet: Fleet, host: str, matches: Matches, folder: Path, keep_older: bool, cancel: threading.Event
+) -> Copied:
     manifest.check_path(host, "the host's name")
     changed = size_bytes = 0
     for root, files in matches.files.items():
         arrival = copying.begin(folder / host, _with_folders(files, host), is_file=False)
         try:
             transfer.fetch(fleet, host, root, arrival.pieces, arrival.stage, cancel)
+            for entry in arrival.entries if keep_older else ():
+                _back_up(arrival.place(entry))
             copying.finish(arrival)
         finally:
             disk.remove(arrival.stage.parent)
@@ -150,6 +157,13 @@ def _fetch(fleet: Fleet, host: str, matches: Matches, folder: Path, cancel: thre
         size_bytes += sum(piece.size_bytes for piece in arrival.pieces)
     count = sum(map(len, matches.files.values()))
     return Copied(str(folder / host), count, changed, size_bytes, matches.warnings)
+
+
+@disk.explained()
+def _back_up(path: Path) -> None:
+    if path.is_file():
+        names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
 
 
 def _with_folders(files: Sequence[Entry], host: str) -> Manifest:

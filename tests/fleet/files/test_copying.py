@@ -103,6 +103,21 @@ def test_a_growing_log_is_fetched_as_far_as_it_was(tmp_path, monkeypatch):
     assert content(tmp_path / "got") == {"n1/a.log": b"one\n"}
 
 
+def test_a_later_fetch_step_keeps_what_an_earlier_one_stored(tmp_path):
+    wanted = {"n1": (str(tmp_path), ["a.log"])}
+    for text in ("1", "2", "2", "3"):
+        tree(tmp_path, {"a.log": text})
+        fetching.from_hosts(
+            InProcess(), wanted, tmp_path / "got", 9, str, threading.Event(), keep_older=True
+        ).all()
+    assert content(tmp_path / "got/n1") == {"a.log": b"3", "a.log.~1~": b"1", "a.log.~2~": b"2"}
+
+
+def test_a_file_in_the_way_of_a_folder_is_named(tmp_path):
+    with pytest.raises(WorkError, match=r"/a\.log is not a folder"):
+        fetch(tree(tmp_path, {"a.log": "1"}), ["a.log"], tmp_path / "a.log/got")
+
+
 def test_two_files_never_get_one_name(tmp_path):
     tree(tmp_path, {"a/x": "1", "b/x": "2"})
     with pytest.raises(WorkError, match="would get the same name"):
@@ -169,6 +184,8 @@ def test_a_script_saved_on_windows_runs_and_a_payload_stays(tmp_path, saved, sen
     ("args", "message"),
     [
         (["a/x", "n[1-2]:/tmp"], "choose hosts with --hosts"),
+        (["a/x", "n2:notes.txt"], "choose hosts with --hosts"),
+        (["a/", "b/", "/tmp/"], "2 sources are named 'x'"),
         (["absent", "/tmp/"], "absent: cannot read the source"),
         (["a/x", "b/x", "/tmp/"], "2 sources are named 'x'"),
         (["--from-hosts", "../x", "here"], "leaves its folder"),
@@ -176,3 +193,15 @@ def test_a_script_saved_on_windows_runs_and_a_payload_stays(tmp_path, saved, sen
 )
 def test_mistakes_in_cp(tmp_path, args, message):
     assert message in clusterctl("cp", *args, cwd=tree(tmp_path, {"a/x": "", "b/x": ""}), expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["./restart.sh", "--hosts", "n2"], "--hosts comes after the command"),
+        (["./restart.sh", "--hosts=n2", "--"], "--hosts comes after the command"),
+        (["--", ""], "the command is empty"),
+    ],
+)
+def test_mistakes_in_exec(args, message):
+    assert message in clusterctl("exec", *args, expect=2).stderr

@@ -43,8 +43,8 @@ def test_exec_folds_output_and_names_each_failure(cluster):
 
 
 def test_exec_keeps_arguments_as_they_are_and_all_of_a_flood(cluster):
-    words = ["{{ x }}", "$HOME; *", "--json", ""]
-    done = cluster.clusterctl("exec", "--json", "--hosts", "rack=b", "printf", "%s\\n", *words)
+    words = ["{{ x }}", "$HOME; *", "--json", "--hosts", ""]
+    done = cluster.clusterctl("exec", "--json", "--hosts", "rack=b", "--", "printf", "%s\\n", *words)
     row = {"exit_code": 0, "error": None, "stdout": "\n".join(words) + "\n", "stderr": ""}
     assert json.loads(done.stdout)["hosts"] == [{"host": "n4", **row}, {"host": "n5", **row}]
     lines = cluster.clusterctl("exec", "--hosts", "n[1-2]", "seq", "50000").stdout.splitlines()
