@@ -106,6 +106,13 @@ def beside_scp(start, target):
         print("peak memory, over that for a few bytes")
         for name in dict.fromkeys(["the controller", *sorted(added, key=added.get, reverse=True)[:3]]):
             print(f"  {name}: {added[name]:.0f} MB{verdict(added[name], MEMORY_TARGET_MB)}")
+        sums = {
+            host: sum(mb for name, mb in added.items() if name.endswith(f" on {host}"))
+            for host in site.bed.hosts
+        }
+        sums["n1"] += added["the controller"]
+        print("each host's processes together; an upper bound, since each counts the memory that they share")
+        print("  " + ", ".join(f"{host}: {mb:.0f} MB" for host, mb in sums.items()))
 
 
 def spread():

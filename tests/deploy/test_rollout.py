@@ -281,7 +281,9 @@ def test_version_names_and_mixed_releases(site, tmp_path):
     assert (undone["hosts"], column(undone, "version")) == (["n2"], ["1.0"])
     assert f'release="{column(undone, "release")[0]}"' in (tmp_path / "undo.prom").read_text()
     assert versions() == [("1.0", None)] * 3
-    site.apply(site.step("v2", version="1.0") | {"hosts": "n2"})  # other files under the old name
+    site.apply(
+        newer | {"hosts": "n2", "rollout": newer["rollout"] | {"version": "1.0"}}
+    )  # the name is reused
     assert versions(expect=1) == [("1.0", None), ("1.0", "1.0"), ("1.0", None)]
 
 

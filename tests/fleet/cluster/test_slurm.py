@@ -95,7 +95,7 @@ def test_each_node_has_all_of_the_jobs_gpus(slurm, flags):
 
 def test_hosts_still_choose_and_a_task_of_srun_stays_on_its_own_host(slurm):
     path = playbook(slurm, {"name": "show", "ranks": {"per_host": 1}, "shell": SHOW})
-    script = f"clusterctl apply {path} --hosts slurm_node=gpu2 && srun clusterctl apply {path}"
+    script = f"clusterctl apply {path} --hosts $SLURM_JOB_NODELIST!gpu1 && srun clusterctl apply {path}"
     state, log = slurm.finish(slurm.sbatch("-N2", "--wrap", script))
     assert state == "COMPLETED", log
     assert taken(slurm) == [f"0 0 0 0 1 {host} 0" for host in ("n1", "n2", "n2")]
