@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from clusterctl.bench.choice import Choice
 from clusterctl.bench.compare import merge
-from clusterctl.bench.expect import Bound, References, Share, between_hosts, evaluate
+from clusterctl.bench.expect import Bound, References, between_hosts, evaluate
 from clusterctl.bench.formulas import Sweep
 from clusterctl.bench.logs.verdict import Planned
 from clusterctl.bench.logs.watch import Watch
@@ -31,9 +31,8 @@ class BenchAction:
     sizes: Sweep
     repeat: int
     bounds: tuple[Bound, ...]
-    step: str  # with `matrix` and `baseline`, it names the saved baseline
-    matrix: Mapping[str, Any]
-    baseline: str
+    baseline: Result | None
+    baseline_name: str
     ceiling: float | None
     ceiling_limit: str  # what sets the ceiling, or why there is none
 
@@ -82,7 +81,7 @@ class BenchAction:
                     break
         result = merge(results, self.repeat)
         result = replace(result, notes=(*notes, *result.notes, *self._misplaced(result)))
-        checks = evaluate(self.bounds, result, self._references(runner))
+        checks = evaluate(self.bounds, result, self._references())
         figures, bounds = between_hosts(self.bounds, result)
         done = Done("ok", None, result, checks, self.ceiling, figures=figures, bounds=bounds)
         if result.verdict == "invalid":
@@ -136,13 +135,10 @@ class BenchAction:
             more = f", and so did {len(moved) - 1} more" if len(moved) > 1 else ""
             yield f"rank {device.rank} ran on GPU {device.busid}, not on {gpu} for which it was bound{more}"
 
-    def _references(self, runner: Runner) -> References:
-        saved = None
-        if any(isinstance(bound.limit, Share) and bound.limit.of == "baseline" for bound in self.bounds):
-            saved = runner.store.baseline(runner.playbook_name, self.step, self.matrix, self.baseline)
-        named = "" if self.baseline == "default" else f" named '{self.baseline}'"
+    def _references(self) -> References:
+        named = "" if self.baseline_name == "default" else f" named '{self.baseline_name}'"
         return References(
-            saved.result if saved else None,
+            self.baseline,
             self.ceiling,
             f"this step has no baseline{named}; save one from a good run with `clusterctl runs baseline`",
             self.ceiling_limit,

@@ -55,6 +55,7 @@ def lower(node: Node, scope: Scope) -> BenchAction:
             "each process drives several GPUs, and is bound to the CPUs and NICs of one; set bind: none"
         )
     limit, is_certain = _ceiling(scope, launch, request)
+    saved = scope.baseline(spec.baseline) if spec.expect else None
     return BenchAction(
         launch=launch,
         choice=choice,
@@ -63,9 +64,8 @@ def lower(node: Node, scope: Scope) -> BenchAction:
         sizes=sweep,
         repeat=spec.repeat,
         bounds=_bounds(node, scope, spec, {*asked, *sweep}, limit),
-        step=scope.name,
-        matrix=scope.matrix,
-        baseline=spec.baseline,
+        baseline=saved.result if saved else None,
+        baseline_name=spec.baseline,
         ceiling=limit.busbw,
         ceiling_limit=limit.limit,
     )
