@@ -86,11 +86,8 @@ def _ecc(gpu: GpuState, policy: Policy) -> Faults:
     if (deferred := counters.now.get("ecc_deferred", 0) - counters.before.get("ecc_deferred", 0)) > 0:
         yield "warning", "watch", f"{plural(deferred, 'deferred ECC error')} in memory that was not yet read"
     if counters.rate("ecc_corrected", 3600) > policy["ecc_corrected_per_hour"]:
-        yield (
-            "warning",
-            "watch",
-            f"{counters.growth('ecc_corrected')} corrected ECC errors since the last reading",
-        )
+        count = counters.growth("ecc_corrected")
+        yield "warning", "watch", f"{count} corrected ECC errors since the last reading"
     elif not counters.before and counters.now.get("ecc_corrected", 0) > policy["ecc_corrected"]:
         yield "warning", "watch", f"{counters.now['ecc_corrected']} corrected ECC errors"
 
@@ -138,11 +135,8 @@ def _nvlink(gpu: GpuState, policy: Policy) -> Faults:
     if count := gpu.counters.growth("nvlink_replays"):
         yield "warning", "watch", f"{plural(count, 'NVLink replay')} since the last reading"
     if gpu.counters.rate("nvlink_crc", 1) > policy["nvlink_crc_per_second"]:
-        yield (
-            "error",
-            "reset",
-            f"{gpu.counters.growth('nvlink_crc')} NVLink CRC errors since the last reading",
-        )
+        count = gpu.counters.growth("nvlink_crc")
+        yield "error", "reset", f"{count} NVLink CRC errors since the last reading"
 
 
 def _xgmi(gpu: GpuState, policy: Policy) -> Faults:
@@ -244,12 +238,8 @@ def _counts(hosts: Mapping[str, Accelerators]) -> Iterator[tuple[str, Judgement]
             # With half as many or fewer, it is more likely another kind of host.
             severity: Severity = "error" if count * 2 > most else "warning"
             message = f"it has {plural(count, 'accelerator')}, and like hosts such as {example} have {most}"
-            yield (
-                host,
-                HostFinding(
-                    "gpu-missing", severity, message, None, "reboot" if count * 2 > most else "inspect"
-                ),
-            )
+            action: Repair = "reboot" if severity == "error" else "inspect"
+            yield host, HostFinding("gpu-missing", severity, message, None, action)
         elif count in (7, 15) and len(hosts) == 1:
             message = f"it has {count} accelerators; hosts are built with {count + 1}, so one may be lost"
             yield host, HostFinding("gpu-missing", "warning", message, None, "inspect")
@@ -264,11 +254,7 @@ def _versions(hosts: Mapping[str, Accelerators]) -> Iterator[tuple[str, Judgemen
         for host, found in hosts.items()
     }
     for what, values in (("the driver", drivers), ("the GPUs' firmware", firmware)):
-        for host, message in differences(what, {host: value for host, value in values.items() if value}):
-            yield (
-                host,
-                HostFinding("versions", "warning", message, None, "inspect", "install the same on all"),
-            )
+        yield from differences(what, {host: value for host, value in values.items() if value})
 
 
 def _links(hosts: Mapping[str, Accelerators], check: str, name: str) -> Iterator[tuple[str, Judgement]]:

@@ -5,14 +5,22 @@ from __future__ import annotations
 import re
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 from clusterctl.checks.host import LocalHost, Unreadable
 from clusterctl.checks.policy import Policy
 from clusterctl.model import paths
-from clusterctl.model.health import Component, DeviceCheck, HealthStatus, HostFinding, HostHealth, Repair
+from clusterctl.model.health import (
+    Component,
+    DeviceCheck,
+    HealthStatus,
+    HostFinding,
+    HostHealth,
+    Repair,
+    Severity,
+)
 from clusterctl.model.hosts import fold
 from clusterctl.model.plugins import PluginTable
 
@@ -212,14 +220,16 @@ def usual(values: Iterable[V]) -> V | None:
     return next((value for value, count in counts.items() if count * 2 > counts.total()), None)
 
 
-def differences(what: str, values: Mapping[str, str]) -> Iterable[tuple[str, str]]:
-    """Each host whose value is not the commonest, with a sentence that says so."""
-    if len(counts := Counter(values.values())) < 2:
-        return ()
-    commonest = counts.most_common(1)[0][0]
-    others = fold_names(host for host, value in values.items() if value == commonest)
-    return [
-        (host, f"{what} is {value} here, and {commonest} on {others}")
-        for host, value in values.items()
-        if value != commonest
-    ]
+def differences(
+    what: str,
+    values: Mapping[str, str],
+    check: str = "versions",
+    severity: Severity = "warning",
+    fix: str = "install the same on all",
+) -> Iterator[tuple[str, HostFinding]]:
+    """A finding for each host whose value is not the commonest."""
+    for commonest, _ in Counter(values.values()).most_common(1):
+        others = fold_names(host for host, value in values.items() if value == commonest)
+        for host in (host for host, value in values.items() if value != commonest):
+            message = f"{what} is {values[host]} here, and {commonest} on {others}"
+            yield host, HostFinding(check, severity, message, None, "inspect", fix)

@@ -1,6 +1,7 @@
 """Judge what people paste into tickets. A file is one host, unless its lines name several."""
 
 import gzip
+import html
 import io
 import itertools
 import re
@@ -31,10 +32,20 @@ _KINDS = (
     "it reads `nvidia-smi -q` as text or XML, dmesg and journalctl, ibstat and ibstatus, "
     "the JSON of amd-smi and rocm-smi, and npu-smi and hccn_tool"
 )
-# pdsh and clush put the host's name before each line. Drivers do the same with a device's.
-_PREFIX = re.compile(r"(?!nvidia-|mlx\d|nvme|pcieport)([A-Za-z][\w.-]{0,62}\d[\w.-]{0,190}):(?: |$)", re.I)
-_SYSLOG_HOST = re.compile(r"[\d\]] ([A-Za-z][\w.-]{0,253}) kernel: ")
+# pdsh and clush put the host's name before each line. Drivers do the same with their own or a device's,
+# so a name counts if it has a digit, or if a kernel's time stamp follows it.
+_PREFIX = re.compile(
+    r"(?!nvidia-|mlx\d|nvme|pcieport|kernel:|\d+:)"
+    r"(?=[\w.-]{0,63}\d|\S{1,254} \[[ \d]{1,10}\.)(\w[\w.-]{0,253}):(?: |$)",
+    re.I,
+)
+# dshbak and `clush -b` put the hosts between two rules.
+_RULE = re.compile(r"-{15,16}")
+_HEADING = re.compile(r"(\w[\w.,\[\]-]{0,253})(?: \(\d+\))?")
+_SYSLOG_HOST = re.compile(r"[\d\]] (?![\d.:]{1,8} )(\w[\w.-]{0,253}) kernel: ")
 _QUOTED = re.compile(r"(?:> ?)+")
+_ENTITY = re.compile(r"&#?\w{2,6};")
+_TYPESET = str.maketrans("\xa0\u2018\u2019\u201c\u201d", " ''\"\"")
 
 
 class _Pasted:
@@ -95,7 +106,7 @@ def _read(path: Path) -> dict[str, engine.Collected]:
     except InputError as error:
         raise InputError(error.message, where=str(path), hint=error.hint) from None
     if not found:
-        what = "this is not output that `health` knows" if size > len(pasted) else "it is empty"
+        what = "this is not output that `health` knows" if size else "it is empty"
         raise InputError(what, where=str(path), hint=_KINDS)
     if len(found) == 2 and None in found and not set.intersection(*map(set, found.values())):
         unnamed = found.pop(None)  # a tool's output beside a journal
@@ -115,22 +126,34 @@ def _lines(path: Path) -> Iterator[str]:
             file = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
             text = io.TextIOWrapper(file, sniff_encoding(file.peek(4)[:4]), errors="replace")
             while line := text.readline(_LONGEST_LINE):
-                line = strip_colour(line.rstrip()).replace("\xa0", " ")
-                yield _QUOTED.sub("", line, 1) if line.startswith(">") else line
+                yield _as_printed(line)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"the compressed file is damaged: {error}", where=str(path)) from None
+
+
+def _as_printed(line: str) -> str:
+    """Undo what a terminal, a web page, a mail program or a truncated log did to a line."""
+    line = strip_colour(line.lstrip("\0"))
+    if "&" in line:
+        line = _ENTITY.sub(lambda entity: html.unescape(entity[0]), line)
+    line = (line if line.isascii() else line.translate(_TYPESET)).rstrip()
+    return _QUOTED.sub("", line, 1) if line.startswith(">") else line
 
 
 def _by_host(lines: Iterator[str]) -> Iterator[tuple[str | None, str]]:
     head = list(itertools.islice(filter(None, lines), 40))
     prefixed = sum(bool(_PREFIX.match(line)) for line in head) > 0.75 * len(head)
-    host = None
-    for line in itertools.chain(head, lines):
+    heading = host = None  # the hosts above this part of the file, and the host of the journal's last line
+    before = last = ""
+    for line in itertools.chain(head, filter(None, lines)):
+        if _RULE.fullmatch(line) and _RULE.fullmatch(before) and (match := _HEADING.fullmatch(last)):
+            heading, host = match[1], None
+        before, last = last, line
         if prefixed and (match := _PREFIX.match(line)):
-            host = match[1]
-            yield host, line[match.end() :]
+            yield match[1], line[match.end() :]
         elif " kernel: " in line and (match := _SYSLOG_HOST.search(line, 0, 320)):
             host = match[1]
-            yield host, line
-        else:  # the journal's mark of a reboot belongs to the host of the line before
-            yield host if line.startswith("-- ") else None, line
+            yield heading or host, line
+        else:  # the journal names no host in its mark of a reboot, nor where a message goes on
+            goes_on = line.startswith("-- ") or line.lstrip()[:5].upper() == "NVRM:"
+            yield heading or (host if goes_on else None), line

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from clusterctl.checks import engine
 from clusterctl.checks.policy import Policy, site_policy
+from clusterctl.checks.system import absent_parts
 from clusterctl.model.errors import InputError, suggest
 from clusterctl.model.health import HostFinding, HostHealth
 from clusterctl.model.paths import short_hostname
@@ -51,7 +52,8 @@ def check_hosts(
     policy = policy or site_policy()
     answers = engine.collect_from(fleet, hosts, hardware_checks(), policy.deadline_s, remember, cancel)
     silent = unanswered({host: error.message for host, error in answers.errors.items()})
-    found = {each.host: each for each in (*engine.judge(answers.values, policy), *silent)}
+    judged = engine.judge(answers.values, policy, absent_parts(answers.values))
+    found = {each.host: each for each in (*judged, *silent)}
     return tuple(found[host] for host in hosts)
 
 

@@ -29,6 +29,8 @@ def _judge(log: KernelLog | str, policy: Policy, collected: Collected) -> Iterat
         yield from (DeviceCheck("xid" if found.vendor == "nvidia" else "amdgpu", gpu.device) for gpu in gpus)
     recovered = {gpu.device for gpu in gpus if gpu.recovery == "None" and not gpu.trouble}
     events = [replace(event, ended_by=_ended_by(event, recovered, policy)) for event in log.events]
+    few = policy["link_flaps_per_day"]
+    events = [event for event in events if event.meaning != table.LINK_DOWN or event.count > few]
     current = [event for event in events if not event.ended_by]
     causes = [each for each in current if each.check == "xid" and _is_cause(each)]
     followers = [event for event in current if _follows(event, causes)]
@@ -38,7 +40,7 @@ def _judge(log: KernelLog | str, policy: Policy, collected: Collected) -> Iterat
         yield f"{device}: {_name(own[0])} only follows from the fault of {causes[0].device}"
     for (check, device), own in _by_device([event for event in events if event.ended_by]).items():
         text = f"{_finding(check, device, own).message}; that was before the last {own[0].ended_by}"
-        if check == "amdgpu" and own[0].ended_by == "reset":  # the driver had to do it, unasked
+        if check in ("amdgpu", "mlx5") and own[0].ended_by == "reset":  # the driver had to do it, unasked
             yield HostFinding(check, "warning", f"{text}, which worked", device, "watch")
         elif own[0].meaning.action != "none":
             yield f"{device}: {text}" if device else text

@@ -63,8 +63,12 @@ _SXID_CLASSES = {
 SXIDS = {code: meaning for codes, meaning in _SXID_CLASSES.items() for code in _codes(codes)}
 FATAL_LINK = _error("reset", "a fatal NVLink error; reset all GPUs and NVSwitches together")
 MINOR_LINK = _warning("watch", "an NVLink error that was not fatal")
+CUT_XID = _warning("inspect", "an Xid whose number is cut off; give the whole line")
+PROBE_FAILED = _error("reboot", "the driver could not take some of the GPUs")
+LINK_DOWN = _warning("inspect", "its link went down")  # a port also says so each time it is opened
 
 BUS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}(?:\.[0-7])?"
+_FS = r"\((?:device )?(?P<device>[\w-]+)(?: state \w+)?\): "
 _DISK = r"(?P<device>sd[a-z]+|vd[a-z]+|nvme\d+|md\d+)"
 
 
@@ -72,16 +76,15 @@ _DISK = r"(?P<device>sd[a-z]+|vd[a-z]+|nvme\d+|md\d+)"
 class LineFamily:
     check: str
     words: tuple[str, ...]  # a line of the family holds one of these
-    meanings: Mapping[
-        str, Meaning
-    ]  # by pattern; its group `device`, or else the line's first bus id, is the device
+    # By pattern. Its group `device`, or else the line's first bus id, is the device.
+    meanings: Mapping[str, Meaning]
 
 
 # The sources are gpud's kmsg matchers, AMD's node-scraper, ROCm's CVS and the Linux drivers.
 _NVIDIA = {
     "rminitadapter failed!": _error("reboot", "the driver could not start the GPU"),
     "nvrm: api mismatch": _warning("reboot", "a program's driver library did not match the loaded driver"),
-    "probe routine failed for": _error("reboot", "the driver could not take some of the GPUs"),
+    "probe routine failed for": PROBE_FAILED,
     "inforom is corrupted at gpu": _warning("inspect", "its infoROM is corrupt"),
 }
 _AMD = {
@@ -89,13 +92,17 @@ _AMD = {
     "exceeds 90% of threshold": _warning("watch", "its bad memory pages are near the limit"),
     "fatal error during gpu init": _error("reboot", "the driver could not start the GPU"),
     r"(?:gpu|asic) reset(?:\(\d+\))? failed": _error("reboot", "a reset of the GPU failed"),
+    "gpu recovery failed|gpu reset end with ret = -": _error("reboot", "a reset of the GPU failed"),
+    r"gpu over temperature range|hw critical temperature fault": _error("inspect", "the GPU is too hot"),
     "device lost from bus": _error("reboot", "the GPU has fallen off the bus"),
     r"(?<!\d)[1-9]\d* (?:new )?uncorrectable hardware errors": _error("reset", "an uncorrectable ECC error"),
     r"uncorrectable hardware error\(": _error("reset", "an uncorrectable ECC error"),
     "poison (?:is consumed|consumption)": _error("reset", "a job read memory with an uncorrectable error"),
     "qcm fence wait loop timeout": _error("reset", "the GPU stopped working on its queue"),
     r"ring \S+ timeout(?!, but soft)": _error("reset", "the GPU stopped working on its queue"),
-    r"mes(?:\(\d\))? failed to respond": _error("reset", "the GPU's scheduler did not answer"),
+    r"mes(?:\(\d\))? failed to respon[ds]": _error("reset", "the GPU's scheduler did not answer"),
+    "queue preemption (?:time out|failed)": _error("reset", "the GPU stopped working on its queue"),
+    "not done with your previous command": _warning("watch", "the GPU's power controller did not answer"),
     "gpu reset begin": _error("reset", "the driver began to reset the GPU"),
     r"(?<!\d)[1-9]\d* (?:new )?(?:correctable|deferred) hardware": _warning("watch", "corrected ECC errors"),
     "gpu is throttled|throttling temperature reached": _warning("inspect", "heat slowed the GPU down"),
@@ -109,11 +116,18 @@ _MLX5 = {
     "health compromised|health recovery failed": _error("reboot", "the NIC's firmware has failed"),
     r"fatal error \d+ detected": _error("reboot", "the NIC's firmware has failed"),
     r"timeout\. will cause a leak": _error("reboot", "the NIC's firmware did not answer"),
+    "firmware internal error": _warning("watch", "the NIC's firmware reported an error"),
+    "tx timeout detected": _warning("watch", "a send queue hung"),
+    ": link down": LINK_DOWN,
     "available pcie bandwidth, limited by": _warning("inspect", "its PCIe link is slower than it can use"),
 }
 _DISKS = {
-    r"(?:\((?P<device>[\w-]+)\): )remounting filesystem read-only": _error("inspect", "it became read-only"),
-    r"\((?P<device>[\w-]+)\): .*shutting down filesystem": _error("inspect", "its file system shut down"),
+    rf"{_FS}remounting filesystem read-only": _error("inspect", "it became read-only"),
+    rf"{_FS}forced readonly": _error("inspect", "it became read-only"),
+    rf"{_FS}.*(?:shutting down filesystem|has been shut down)": _error(
+        "inspect", "its file system shut down"
+    ),
+    rf"-fs error {_FS}": _warning("inspect", "its file system is damaged"),
     rf"critical medium error, dev {_DISK}": _error("replace", "the disk cannot read some of its data"),
     rf"i/o error(?:,| on) dev {_DISK}": _error("inspect", "reads or writes failed"),
     rf"{_DISK}: (?:device not ready; abort|disabling device)": _error("reboot", "the disk does not answer"),
@@ -136,19 +150,39 @@ _MEMORY = {
 _CPU = {
     "machine check exception": _error("inspect", "a fatal machine check"),
     "event severity: fatal": _warning("inspect", "the firmware reports a fatal error, as of the last crash"),
-    "machine check events logged": _warning("watch", "machine checks were logged"),
+    "machine check(?: events logged|: )": _warning("watch", "machine checks were logged"),
 }
 _PCIE = {
     r"severity=uncorrect\w+ \(fatal": _error("reboot", "a fatal PCIe error"),
     "severity=": _warning("watch", "PCIe errors that were not fatal"),
 }
+_DISK_WORDS = ("-fs (", "xfs (", "-fs error", "btrfs ", "i/o error", "medium error", "nvme nvme", "md/raid")
 FAMILIES = (
     LineFamily("driver", ("nvrm: ", "inforom"), _NVIDIA),
     LineFamily("amdgpu", ("amdgpu", "hydcu", "hycu"), _AMD),
     LineFamily("mlx5", ("mlx5_",), _MLX5),
-    LineFamily("disk", ("-fs (", "xfs (", "i/o error", "medium error", "nvme nvme", "md/raid"), _DISKS),
+    LineFamily("disk", _DISK_WORDS, _DISKS),
     LineFamily("lockup", (" lockup", "kernel panic", "detected stall", "blocked for"), _LOCKUPS),
     LineFamily("memory", ("edac mc", "memory corruption"), _MEMORY),
     LineFamily("cpu", ("[hardware error]",), _CPU),
     LineFamily("pcie", ("pcie bus error",), _PCIE),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Recovery:
+    """A line that ends a device's earlier errors of one check and one repair."""
+
+    pattern: str
+    check: str
+    action: Repair
+    cause: str
+
+
+RECOVERIES = (
+    Recovery(
+        r"(?:gpu|ring \S+) reset(?:\(\d+\))? succeeded|recovered through reset", "amdgpu", "reset", "reset"
+    ),
+    Recovery("health recovery succeeded", "mlx5", "reboot", "reset"),
+    Recovery("module .*cable plugged", "mlx5", "inspect", "change of the cable"),
 )

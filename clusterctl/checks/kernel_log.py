@@ -13,15 +13,14 @@ from clusterctl.topology.element import normal_busid
 
 MAX_EVENTS = 4096  # kinds of event, each on one device
 
-_XID = re.compile(rf"\b(s?)xid \((?:pci:)?({BUS})[^)]{{0,40}}\): ?(\d{{1,6}})\b(.*)")
+# People mask the bus id, and a terminal may break the line before the number.
+_XID = re.compile(rf"\b(s?)xid \((?=pci:|\d{{4}}:)(?:pci:)?({BUS})?[^)]{{0,40}}\): ?(\d{{1,6}}\b)?(.*)")
+_ASKED = re.compile(r"\bto 0x\w+ \(([^()]*)")
 _OFF_THE_BUS = re.compile(rf"nvrm: (?:gpu (?:at )?(?:pci:)?({BUS}).{{0,9}} has )?fallen off the bus")
 _BUS = re.compile(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _NAMED_GPU = re.compile(rf"nvrm: the nvidia gpu ({BUS})")
 _BOOT = re.compile(r"(?:\]|kernel:|;|[+-]\d\d:?\d\d) ?linux version \d")
 _JOURNAL_MARK = re.compile(r"-- (?:boot [0-9a-f]+|reboot) --")
-_AMD_RESET = re.compile(
-    rf"(?:({BUS}): .{{0,40}})?(?:gpu reset(?:\(\d+\))? succeeded|recovered through reset)"
-)
 _SINCE_BOOT = re.compile(r"\[ *(\d{1,10}\.\d+)\]")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _DATE = re.compile(rf"({'|'.join(_MONTHS)}) +(\d\d?) (\d\d:\d\d:\d\d)(?: (\d{{4}}))?")
@@ -39,6 +38,7 @@ _STAMP = re.compile(
     r"\s*(?:<\d+>)?(?:\[ *\+?\d+\.\d{6}[\] ]|\[\S{1,4} +\S{2,5} +\d+ [\d:]{8} \d{4}\]|kern *:"
     r"|\[\w{3} ?\d+ \d\d:\d\d\]|kernel: |\d+,\d+,\d+,[-c+]|[\d-]{10}t[\d:]{8},\d{6}[+-]|linux version \d)"
 )
+_NVIDIA = ("xid", "sxid", "driver")
 _JOURNAL_JSON = '"_transport":"kernel"'
 
 
@@ -75,6 +75,7 @@ class KernelLogReader:
         self._bursts: dict[tuple[object, ...], _Burst] = {}
         self._named_gpu: str | None = None
         self._overflow = False
+        self._probe_failed = False  # in the load of NVIDIA's driver that is under way
         self._after_mark = False  # the journal's mark of a reboot has no date, so the next line's counts
 
     def feed(self, line: str) -> bool:
@@ -94,25 +95,31 @@ class KernelLogReader:
     def close(self) -> KernelLog:
         events = []
         for burst in self._bursts.values():
-            at = _SINCE_BOOT.match(burst.last_line)
-            age_s = self._uptime_s - float(at[1]) if at and self._uptime_s else None
+            at = _since_boot(burst.last_line)
+            age_s = self._uptime_s - at if at is not None and self._uptime_s else None
             events.append(replace(burst.event, count=burst.count, age_s=age_s))
         return KernelLog(tuple(events), self._overflow)
 
     def _read(self, line: str) -> None:
+        if named := _NAMED_GPU.search(line):
+            self._named_gpu = _device(named[1])
         if xid := _XID.search(line):
-            self._xid(bool(xid[1]), _device(xid[2]), int(xid[3]), xid[4], line)
+            device = _device(xid[2]) if xid[2] else None
+            if xid[3]:
+                self._xid(bool(xid[1]), device, int(xid[3]), xid[4], line)
+            else:
+                self._add(f"{xid[1]}xid", device, None, table.CUT_XID, line)
         elif fallen := _OFF_THE_BUS.search(line):
             device = _device(fallen[1]) if fallen[1] else self._named_gpu
             self._add("xid", device, table.OFF_THE_BUS, table.XIDS[table.OFF_THE_BUS], line, 0)
-        elif named := _NAMED_GPU.search(line):
-            self._named_gpu = _device(named[1])
         elif _BOOT.search(line):
             self._end("reboot", line, lambda event: True)
         elif "nvrm: loading nvidia" in line:
-            self._end("driver load", line, lambda event: event.check in ("xid", "sxid", "driver"))
-        elif reset := _AMD_RESET.search(line):
-            self._end("reset", line, lambda event: _amd_reset_ends(event, reset[1]))
+            self._driver_loaded(line)
+        elif "nvrm: none of the nvidia" in line:  # the load has failed as a whole
+            self._probe_failed = False
+        elif recovery := next((each for each in table.RECOVERIES if re.search(each.pattern, line)), None):
+            self._recovered(recovery, line)
         else:
             self._other(line)
 
@@ -122,17 +129,18 @@ class KernelLogReader:
                 if match := re.search(pattern, line):
                     bus = _BUS.search(line)
                     device = match.groupdict().get("device") or (_device(bus[0]) if bus else None)
+                    self._probe_failed |= meaning is table.PROBE_FAILED
                     self._add(family.check, device, None, meaning, line)
                     return
 
-    def _xid(self, switch: bool, device: str, code: int, rest: str, line: str) -> None:
+    def _xid(self, switch: bool, device: str | None, code: int, rest: str, line: str) -> None:
         fatal = bool(re.search(r"(?<!non-)\bfatal", rest))
         by_word = table.FATAL_LINK if fatal else table.MINOR_LINK
         if switch:
             if not rest.startswith((", severity", ", data")):  # these go on from the line before
                 self._add("sxid", device, code, table.SXIDS.get(code, by_word), line)
         elif code == table.RECOVERY_ACTION:
-            asked = (re.findall(r"\(([^()]*)\)", rest) or ["reset"])[-1]
+            asked = (_ASKED.findall(rest) or ["reset"])[-1]
             if asked == "none":
                 self._end("reset", line, lambda event: event.check == "xid" and event.device == device)
             else:
@@ -159,8 +167,33 @@ class KernelLogReader:
         burst.count += count
         burst.last_line = line
 
+    def _driver_loaded(self, line: str) -> None:
+        """The driver says so after it has probed the GPUs, also if it could take only some of them."""
+        if self._probe_failed:
+            self._probe_failed = False
+            return
+        # Where the clock has run on, there was no reboot, which a GPU that fell off the bus needs.
+        now = _since_boot(line) or 0
+        lost = [
+            burst.event
+            for burst in self._bursts.values()
+            if burst.event.code == table.OFF_THE_BUS and (_since_boot(burst.last_line) or now) < now
+        ]
+        self._end("driver load", line, lambda event: event.check in _NVIDIA and event not in lost)
+
+    def _recovered(self, recovery: table.Recovery, line: str) -> None:
+        bus = _BUS.search(line)
+
+        def concerns(event: KernelEvent) -> bool:
+            own = not bus or event.device in (None, _device(bus[0]))
+            kind = event.check, event.meaning.severity, event.meaning.action
+            return own and kind == (recovery.check, "error", recovery.action)
+
+        self._end(recovery.cause, line, concerns)
+
     def _end(self, cause: str, line: str, concerns: Callable[[KernelEvent], bool]) -> None:
         """Rotated logs and `journalctl -r` put older lines after newer ones, and those end nothing."""
+        self._probe_failed &= cause != "reboot"
         for burst in self._bursts.values():
             if burst.event.ended_by in (cause, "reboot") or not concerns(burst.event):
                 continue
@@ -168,15 +201,18 @@ class KernelLogReader:
                 burst.event = replace(burst.event, ended_by=cause)
 
 
-def _amd_reset_ends(event: KernelEvent, busid: str | None) -> bool:
-    own = not busid or event.device in (None, _device(busid))
-    return own and event.check == "amdgpu" and event.meaning.action == "reset"
+def _since_boot(line: str) -> float | None:
+    return float(at[1]) if (at := _SINCE_BOOT.search(line)) else None
 
 
 def _is_later(line: str, other: str) -> bool:
-    """By their dates, if both have one. Where syslog leaves the year out, it is taken as the same."""
+    """By their dates, if both have one. With no year, they are taken as under half a year apart."""
     first, second = _date(line), _date(other)
-    return bool(first and second and first > second)
+    if not (first and second):
+        return False
+    if first[0] and second[0]:
+        return first > second
+    return (first[1:] > second[1:]) != (abs(int(first[1]) - int(second[1])) > 6)
 
 
 def _date(line: str) -> tuple[str, ...] | None:

@@ -65,9 +65,16 @@ def read_ports(root: Path) -> Iterator[RdmaPort]:
                 busid=function.name if function.exists() else "",
                 pcie=sysfs.trained_link(function),
                 virtual=(function / "physfn").exists(),
+                needed=_was_up(read(folder / "sm_lid"), physical),
                 openable=card.name not in nodes
                 or os.access(root / "dev/infiniband" / nodes[card.name], os.R_OK | os.W_OK),
             )
+
+
+def _was_up(sm_lid: str, physical: str) -> str:
+    """A port that has lost its link still shows its subnet manager's address."""
+    known = re.fullmatch(r"(?i)(?!65535|0xffff)(?:0x)?0*[1-9a-f][0-9a-f]*", sm_lid)
+    return "a subnet manager had set it up before" if known and physical.lower() == "polling" else ""
 
 
 def named_by(hca_list: str, port: RdmaPort) -> bool:
@@ -96,7 +103,7 @@ def _fields(text: str) -> dict[str, str]:
 def _port(device: str, number: int, fields: Mapping[str, str]) -> RdmaPort:
     state = fields["state"].rpartition(": ")[2].upper()
     physical = (fields.get("physical state") or fields.get("phys state", "")).rpartition(": ")[2]
-    rate = fields.get("rate", "")
+    rate, guid = fields.get("rate", ""), fields.get("system image guid", "")
     return RdmaPort(
         device,
         number,
@@ -106,5 +113,6 @@ def _port(device: str, number: int, fields: Mapping[str, str]) -> RdmaPort:
         fields.get("link layer", ""),
         model=fields.get("ca type", ""),
         firmware=fields.get("firmware version", ""),
-        card=fields.get("system image guid", ""),
+        card=guid if re.fullmatch(r"(?i)(?:0x)?0*[1-9a-f][0-9a-f]*", guid) else "",  # people mask it
+        needed=_was_up(fields.get("sm lid", ""), physical),
     )

@@ -45,7 +45,7 @@ def collect(host: LocalHost) -> RdmaPorts | None:
         # Asking a port that the firmware owns fills the kernel log, so idle ports are left alone.
         values = {"was_active": 1, **dict(_counters(folder))} if port.active else {}
         counters = host.counters(port.name, values)
-        needed = "it was active at an earlier reading" if "was_active" in counters.before else ""
+        needed = "it was active at an earlier reading" if "was_active" in counters.before else port.needed
         needed = "NCCL_IB_HCA names it" if setting and named_by(setting.value, port) else needed
         ports.append(replace(port, counters=counters, needed=needed))
     if any(host.root.glob("dev/davinci[0-9]*")):
@@ -187,7 +187,7 @@ def _by_siblings(port: RdmaPort, siblings: Sequence[RdmaPort]) -> Severity | Non
         return "warning" if cards >= 4 else None
     if one_a_card and up * 2 == total >= 8:
         return "error"
-    if _full_set(up) and (up * 2 >= total or not one_a_card):
+    if _full_set(up) and (up * 2 > total or not one_a_card):
         return None
     if up * 2 > total:
         return "error" if infiniband or one_a_card or total >= 8 else "warning"
@@ -215,11 +215,7 @@ def _cards(hosts: Mapping[str, RdmaPorts]) -> Iterator[tuple[str, Judgement]]:
         firmware = {
             host: " and ".join(sorted({each.firmware for each in own})) for host, own in alike.items()
         }
-        for host, message in differences(f"the firmware of {model}", firmware):
-            yield (
-                host,
-                HostFinding("versions", "warning", message, None, "inspect", "install the same on all"),
-            )
+        yield from differences(f"the firmware of {model}", firmware)
         normal = usual(map(len, alike.values())) or max(map(len, alike.values()))
         for host in (host for host, own in alike.items() if len(own) < normal and not hosts[host].unread):
             message = f"it has {plural(len(alike[host]), f'{model} port')}, and like hosts have {normal}"

@@ -210,7 +210,7 @@ def _ports(setups: Setups) -> HostFindings:
             yield host, HostFinding("port-down", "error" if why else "warning", message, fix=fix)
     for name in sorted(rates):
         fix = "reseat or replace the cable of a link that has trained low"
-        yield from _differences("port-rate", "warning", f"the rate of port {name}", rates[name], fix)
+        yield from differences(f"the rate of port {name}", rates[name], "port-rate", "warning", fix)
 
 
 def _versions(setups: Setups) -> HostFindings:
@@ -218,7 +218,7 @@ def _versions(setups: Setups) -> HostFindings:
         alike = {host: setup for host, setup in setups.items() if setup.accelerator == kind}
         counts = {host: str(setup.gpus) for host, setup in alike.items()}
         fix = "look for a GPU that has fallen off the bus, or a visible-devices variable"
-        yield from _differences("gpu-count", "warning", "the number of accelerators", counts, fix)
+        yield from differences("the number of accelerators", counts, "gpu-count", "warning", fix)
         yield from _compare_versions(alike, _ACCELERATOR_VERSIONS)
     yield from _compare_versions(setups, ("MPI", *_SHOULD_MATCH))
 
@@ -229,8 +229,8 @@ def _compare_versions(setups: Setups, names: tuple[str, ...]) -> HostFindings:
         clash = len(set(values.values()) - {"missing"}) > 1
         if clash or name != "mpirun's path":  # a missing one has been reported as MPI
             fix = "install the same one, at the same path, on every host, or choose like hosts by label"
-            yield from _differences(
-                "version", "error" if clash and name in _MUST_MATCH else "warning", name, values, fix
+            yield from differences(
+                name, values, "version", "error" if clash and name in _MUST_MATCH else "warning", fix
             )
 
 
@@ -239,15 +239,9 @@ def _agreement(setups: Setups) -> HostFindings:
     for name in sorted({name for each in settings.values() for name in each} - set(_OWN_TO_A_HOST)):
         values = {host: each.get(name, Setting("unset")).value for host, each in settings.items()}
         fix = "give it one value in the playbook's `env`, or remove it from these hosts"
-        yield from _differences(
-            "nccl-mismatch", "error" if name in _AGREED_SETTINGS else "warning", name, values, fix
+        yield from differences(
+            name, values, "nccl-mismatch", "error" if name in _AGREED_SETTINGS else "warning", fix
         )
-
-
-def _differences(
-    rule: str, severity: Severity, what: str, values: Mapping[str, str], fix: str
-) -> HostFindings:
-    return ((host, HostFinding(rule, severity, text, fix=fix)) for host, text in differences(what, values))
 
 
 def _judge(setup: HostSetup, policy: Policy, collected: Collected) -> Iterator[HostFinding]:

@@ -17,6 +17,7 @@ from clusterctl.playbook.fields import Spec
 from clusterctl.playbook.nodes import Node
 
 _STOPPED = ("an earlier step failed", "interrupted")  # why the runner skips a step
+_LEFT_OUT = "its hosts failed earlier"  # such a step names no hosts, and concerns none of those that are left
 
 
 class SignoffSpec(Spec):
@@ -50,7 +51,7 @@ def sign_off(hosts: Sequence[str], records: Sequence[StepRecord]) -> tuple[HostS
     steps = [each for each in records if each.parent is None and each.verb != "signoff"]
     evidence: dict[str, list[Evidence]] = {host: [] for host in hosts}
     undecided = set()
-    for step in steps:
+    for step in (each for each in steps if not (each.error or "").startswith(_LEFT_OUT)):
         outcomes = {each.host: each for each in step.outcomes}
         for host in (host for host in step.hosts or hosts if host in evidence):
             evidence[host] += _evidence(step, host, outcomes)
@@ -72,7 +73,7 @@ def _evidence(step: StepRecord, host: str, outcomes: Mapping[str, HostOutcome]) 
     outcome, reason = outcomes.get(host), (step.error or "").partition("\n")[0]
     blamed = any(each.status == "failed" for each in outcomes.values())
     if step.status == "skipped" or step.error_kind in ("busy", "interrupted"):
-        yield Evidence(step.name, "not run", reason or "skipped")
+        yield Evidence(step.name, "not run", reason.removesuffix(f" on {host}") or "skipped")
     elif outcome and outcome.status == "failed":
         yield Evidence(step.name, "fail", outcome.error or reason)
     elif step.status == "failed" and not blamed:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from clusterctl.checks.engine import Collected, HostCheck, Judgement, differences, usual
 from clusterctl.checks.host import Counters, LocalHost
@@ -12,6 +13,11 @@ from clusterctl.checks.policy import Policy
 from clusterctl.model.health import Component, DeviceCheck, HostFinding
 from clusterctl.model.units import plural
 from clusterctl.topology.sysfs import leading_number, listing, read
+
+_PARTS = {
+    "accelerators": ("gpu-missing", "accelerators", "look for them in `lspci`, and check their power"),
+    "rdma": ("port-state", "RDMA ports", "see that the NICs' RDMA driver, such as mlx5_ib, is loaded"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,22 +57,16 @@ def collect(host: LocalHost) -> System:
         len(re.findall(r"(?m)^processor\s*:", cpuinfo)),
         int(memory[1]) if memory else 0,
         host.counters("memory", errors),
-        tuple(
-            Component(
-                "disk",
-                each.name,
-                read(each / "model"),
-                "",
-                read(each / "serial"),
-                "",
-                read(each / "firmware_rev"),
-            )
-            for each in disks
-        ),
+        tuple(map(_disk, disks)),
         tuple(each.name for each in disks if read(each / "state") == "dead"),
         tuple(nic for nic, _ in nics),
         {nic.device: mbps for nic, mbps in nics if mbps > 0},
     )
+
+
+def _disk(folder: Path) -> Component:
+    model, serial, firmware = (read(folder / name) for name in ("model", "serial", "firmware_rev"))
+    return Component("disk", folder.name, model, serial=serial, firmware=firmware)
 
 
 def _nics(host: LocalHost) -> Iterator[tuple[Component, int]]:
@@ -99,19 +99,29 @@ def _judge(system: System, policy: Policy, collected: Collected) -> Iterator[Jud
             yield HostFinding("port-rate", "warning", f"it runs at only {mbps} Mb/s", name, "inspect")
 
 
-def _compare(hosts: Mapping[str, System], policy: Policy) -> Iterator[tuple[str, Judgement]]:
+def _like_hosts(hosts: Mapping[str, System]) -> list[dict[str, System]]:
     groups: dict[tuple[str, str], dict[str, System]] = defaultdict(dict)
     for host, system in hosts.items():
         groups[system.board.model, system.cpu][host] = system
-    for alike in (each for each in groups.values() if len(each) > 1):
+    return [each for each in groups.values() if len(each) > 1]
+
+
+def absent_parts(hosts: Mapping[str, Collected]) -> Iterator[tuple[str, Judgement]]:
+    """A host with no accelerator or no RDMA port at all gives those checks nothing to compare."""
+    systems = {host: each["system"] for host, each in hosts.items() if isinstance(each.get("system"), System)}
+    for alike in _like_hosts(systems):
+        for name, (check, what, fix) in _PARTS.items():
+            equipped = [host for host in alike if name in hosts[host]]
+            message = f"it has no {what}, and like hosts such as {min(equipped, default='')} do"
+            for host in alike.keys() - equipped if len(equipped) * 2 > len(alike) else ():
+                yield host, HostFinding(check, "warning", message, None, "inspect", fix)
+
+
+def _compare(hosts: Mapping[str, System], policy: Policy) -> Iterator[tuple[str, Judgement]]:
+    for alike in _like_hosts(hosts):
         yield from _sizes(alike, policy)
-        kernels = {host: system.board.driver for host, system in alike.items()}
-        bioses = {host: system.board.firmware for host, system in alike.items()}
-        for host, message in (*differences("the kernel", kernels), *differences("the BIOS", bioses)):
-            yield (
-                host,
-                HostFinding("versions", "warning", message, None, "inspect", "install the same on all"),
-            )
+        yield from differences("the kernel", {host: each.board.driver for host, each in alike.items()})
+        yield from differences("the BIOS", {host: each.board.firmware for host, each in alike.items()})
         for name in sorted({name for system in alike.values() for name in system.speeds_mbps}):
             speeds = {
                 host: each.speeds_mbps[name] for host, each in alike.items() if name in each.speeds_mbps

@@ -70,7 +70,7 @@ def ibstat(*ports):
         state, physical = states.get(word, ("Active", "LinkUp"))
         text += (
             f"CA 'mlx5_{index}'\n\tCA type: MT4129\n\tFirmware version: 28.39.1002\n"
-            f"\tSystem image GUID: 0x{index - ('+' in kind):016x}\n\tPort 1:\n\t\tState: {state}\n"
+            f"\tSystem image GUID: 0x{1 + index - ('+' in kind):016x}\n\tPort 1:\n\t\tState: {state}\n"
             f"\t\tPhysical state: {physical}\n\t\tRate: {word if word.isdigit() else 400}\n"
             f"\t\tLink layer: {'Ethernet' if 'e' in kind else 'InfiniBand'}\n"
         )
@@ -96,6 +96,10 @@ def amd_smi(**metric):
     return "".join(
         f"$ amd-smi\n{json.dumps(each, indent=4)}\n" for each in ([static], {"gpu_data": [usual | metric]})
     )
+
+
+def rocm_smi(name, *values):
+    return json.dumps({f"card{number}": {name: value} for number, value in enumerate(values)})
 
 
 def npu_table(*levels):

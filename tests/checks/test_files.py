@@ -1,7 +1,9 @@
 """`health --from`: saved output of each kind, as people paste it."""
 
 import gzip
+import html
 import json
+import re
 import tracemalloc
 
 import pytest
@@ -19,6 +21,7 @@ from tests.checks.pasted import (
     npu_ecc,
     npu_link_history,
     npu_table,
+    rocm_smi,
     smi,
     smi_xml,
     xid,
@@ -28,6 +31,13 @@ from tests.support import clusterctl, clusterctl_json, shared
 GPU = "0000:1b:00.0"
 BOOT = "Linux version 6.8.0-45-generic"
 AMD = f"amdgpu {GPU}: amdgpu: "
+MLX5 = f"mlx5_core {GPU}: "
+LOAD = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module"
+LOST_AT_PROBE = (
+    f"NVRM: The NVIDIA GPU {GPU}",
+    "NVRM: fallen off the bus and is not responding",
+    "NVRM: The NVIDIA probe routine failed for 1 device(s).",
+)
 FAULTY = {
     "smi": smi(2, "Pending : No", "Pending : Yes"),
     "xml": smi_xml("<gpu_recovery_action>Reset</gpu_recovery_action>"),
@@ -204,6 +214,54 @@ def expect(words):
         (dmesg("EXT4-fs (dm-0): Remounting filesystem read-only"), ["disk error inspect dm-0"]),
         (dmesg("nvme nvme2: I/O 22 QID 0 timeout, reset controller"), ["disk warning watch nvme2"]),
         (dmesg("I/O error, dev loop3, sector 0", "I/O error, dev sdb, sector 8"), ["disk error inspect sdb"]),
+        (dmesg("XFS (md0): Filesystem has been shut down due to log error"), ["disk error inspect md0"]),
+        (dmesg("BTRFS info (device sda2 state EA): forced readonly"), ["disk error inspect sda2"]),
+        (dmesg("EXT4-fs error (device sda1): ext4_lookup: bad inode"), ["disk warning inspect sda1"]),
+        (dmesg(*LOST_AT_PROBE, LOAD), ["xid error reboot", "driver error reboot -"]),
+        (dmesg(LOST_AT_PROBE[-1], "NVRM: None of the NVIDIA devices were initialized.", LOAD), []),
+        (dmesg(*LOST_AT_PROBE, BOOT, xid(119), LOAD), []),
+        (dmesg(xid(79), LOAD), ["xid error reboot"]),
+        (f"[9000.000001] {xid(79)}\n[4.000001] {LOAD}", []),
+        (dmesg("#012".join(LOST_AT_PROBE[:-1])), ["xid error reboot"]),
+        ("May 4 05:03:41 g kernel: " + "\n      ".join(LOST_AT_PROBE[:-1]), ["xid error reboot"]),
+        (f"Dec 31 23:50:00 g kernel: {xid(79)}\nJan  1 00:10:00 g kernel: {BOOT}", []),
+        (f"Jan  2 08:00:00 g kernel: {xid(79)}\nDec 30 08:00:00 g kernel: {BOOT}", ["xid error reboot"]),
+        (dmesg(xid(48, bus="xx")), ["xid error reset -"]),
+        (dmesg("NVRM: Xid (PCI:0000:1b:00):"), ["xid warning inspect"]),
+        (dmesg(xid(154, "changed from 0x0 (None) to 0x2 (Node Reboot Req")), ["xid error reboot"]),
+        (dmesg(AMD + "MES failed to response msg=3"), ["amdgpu error reset"]),
+        (dmesg(AMD + "ring sdma1 timeout", AMD + "Ring sdma1 reset succeeded"), ["amdgpu warning watch"]),
+        (
+            dmesg(AMD + "GPU reset succeeded, trying", AMD + "GPU Recovery Failed: -62"),
+            ["amdgpu error reboot"],
+        ),
+        (dmesg(AMD + "ERROR: GPU over temperature range(SW CTF) detected!"), ["amdgpu error inspect"]),
+        (dmesg(MLX5 + "Fatal error 1 detected", MLX5 + "health recovery succeeded"), ["mlx5 warning watch"]),
+        (dmesg(MLX5 + "module 0, Cable error, Bus stuck", MLX5 + "module 0, Cable plugged"), []),
+        (dmesg(*[MLX5 + "Link down"] * 4), []),
+        (dmesg(*[MLX5 + "Link down"] * 5), ["mlx5 warning inspect"]),
+        ("No devices were found", ["driver error reboot -"]),
+        ("ERROR:root:Driver not initialized (amdgpu not found in modules)", ["driver error reboot -"]),
+        (amd_smi(temperature={"mem": 65535}, ecc={"total_uncorrectable_count": 2**64 - 1}), []),
+        (rocm_smi("pcie clock level", "0 (2.5GT/s x1)", *["1 (16.0GT/s x16)"] * 3), []),
+        (
+            rocm_smi("pcie clock level", "1 (8.0GT/s x4)", *["1 (8.0GT/s x16)"] * 3),
+            ["pcie error inspect card0"],
+        ),
+        (rocm_smi("Temperature (Sensor HBM 2) (C)", "50.0", "108.0"), ["temperature warning inspect card1"]),
+        ("| 3  Ascend 910B3 | Alarm | 90.1  40 |", ["npu-health error reset NPU3"]),
+        (
+            "# for i in {4..7}; do hccn_tool -i $i -link -g; done\n"
+            + "".join(f"link status: {each}\n" for each in ("UP", "DOWN", "UP", "UP")),
+            ["port-state error inspect NPU5"],
+        ),
+        (ibstat(*["up"] * 8, "down") + "\t\tSM lid: 12\n", ["port-state error inspect mlx5_8"]),
+        (ibstat(*["up"] * 8, "down") + "\t\tSM lid: 0\n", []),
+        (ibstat("up", "up", "down", "down"), [f"port-state warning inspect mlx5_{n}" for n in (2, 3)]),
+        (
+            re.sub("0x.*", "...", ibstat("down", "down")),
+            [f"port-state error inspect mlx5_{n}" for n in (0, 1)],
+        ),
         (dmesg("watchdog: BUG: soft lockup - CPU#3 stuck for 26s!"), ["lockup warning watch -"]),
     ],
     ids=lambda value: "+".join(value) or "healthy" if isinstance(value, list) else "",
@@ -237,6 +295,9 @@ WAYS = {
     "quoted": lambda text: "".join(f"> {line}\n" for line in text.splitlines()),
     "coloured": lambda text: "".join(f"\x1b[31m{line}\x1b[0m\n" for line in text.splitlines()),
     "pdsh": lambda text: "".join(f"gpu07: {line}\n" for line in text.splitlines()),
+    "web page": lambda text: html.escape(text).replace("  ", "&nbsp; "),
+    "typeset": lambda text: re.sub("'(.*?)'", "\u2018\\1\u2019", text),
+    "truncated log": lambda text: "\0" * 1001 + text,
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -272,10 +333,45 @@ def test_the_hosts_of_one_file_are_told_apart_and_compared(judged):
 
 
 @pytest.mark.parametrize(
+    "layout",
+    [
+        "{host}: [ 1.000001] {line}\n",
+        "Jan 5 04:41:44 {host} kernel: {line}\n",
+        f"{'-' * 15}\n{{host}}\n{'-' * 15}\n[ 1.000001] {{line}}\n",
+    ],
+)
+@pytest.mark.parametrize("names", [("alpha", "beta"), ("10.0.0.11", "10.0.0.12"), ("07-gpu", "08-gpu")])
+def test_one_hosts_reboot_does_not_end_anothers_fault(judged, layout, names):
+    text = "".join(
+        layout.format(host=host, line=line) for host, line in zip(names, (xid(79), BOOT), strict=True)
+    )
+    assert [(each.host, each.status) for each in judged(text)] == [(names[0], "failed"), (names[1], "ok")]
+
+
+def test_parts_that_do_not_name_their_device(judged):
+    rows = "".join(f"Remapped Rows\n    Pending : {each}\n--\n" for each in ("No", "Yes", "No"))
+    assert brief(judged(rows)[0]) == [("row-remap", "error", "unnamed GPU 2", "reset")]
+    links = "".join(f"link status: {each}\n" for each in ("UP", "UP", "DOWN", "UP"))
+    assert brief(judged(links)[0]) == [("port-state", "error", "unnamed NPU 3", "inspect")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Failed to initialize NVML: Insufficient Permissions",
+        "dcmi model initialized failed, because the device is used.",
+    ],
+)
+def test_a_tool_that_may_not_look_blames_no_hardware(judged, text):
+    [health] = judged(text)
+    assert (health.status, health.findings) == ("unknown", ())
+
+
+@pytest.mark.parametrize(
     "template",
     [
         smi(2, "Serial Number", "GPU UUID : @\nSerial Number"),
-        ibstat("up").replace("0x0", "@"),
+        ibstat("up").replace("0x0", "0x@"),
         '{"card0": {"Unique ID": "@"}}\n',
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 
 from clusterctl.checks import engine
 from clusterctl.checks.engine import HostCheck
+from clusterctl.checks.system import absent_parts
 from clusterctl.model.health import HostFinding
 from tests.checks import pasted
 from tests.checks.hosts import brief, compare
@@ -211,6 +212,17 @@ def test_a_host_that_has_less_than_like_hosts(three, change, expected):
     server(three[2], **change)
     found = {host: findings[0][:2] for host, findings in compare(three, "system").items()}
     assert found == ({"h3": (expected, "error")} if expected else {})
+
+
+def test_a_host_whose_rdma_driver_is_not_loaded_is_named(three):
+    for host in three:
+        server(host)
+    for host in three[:2]:
+        rails(host)
+    collected = {f"h{number}": host.collect("system", "rdma") for number, host in enumerate(three)}
+    [(name, finding)] = absent_parts(collected)
+    assert (name, finding.message) == ("h2", "it has no RDMA ports, and like hosts such as h0 do")
+    assert not list(absent_parts({name: collected[name] for name in ("h1", "h2")}))
 
 
 def test_faults_of_the_host_itself(host):

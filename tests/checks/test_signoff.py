@@ -42,6 +42,22 @@ ONE_PAIR = Diagnosis(1, pairs=(PairRecord(HOSTS, 1, 0.01),), healthy=HOSTS)
         ),
         ([GOOD, step("skipped", error="interrupted")], "incomplete incomplete", "Not fully tested: a,b"),
         ([GOOD, step("skipped", error="no torch")], "pass pass", "Could not run on a,b: s: no torch"),
+        (
+            [GOOD, StepRecord("s", "burn", "skipped", error="its hosts failed earlier: c")],
+            "pass pass",
+            "2 of 2 hosts passed: a,b",
+        ),
+        (
+            [
+                GOOD,
+                *(
+                    StepRecord("s", "burn", "skipped", hosts=(each,), error=f"no torch on {each}")
+                    for each in HOSTS
+                ),
+            ],
+            "pass pass",
+            "Could not run on a,b: s: no torch",
+        ),
         ([step("ok", "ok", "ok", verb="inventory")], "incomplete incomplete", "Not fully tested: a,b"),
         ([step("ok", "ok", "ok", health=UNREAD)], "pass pass", "Not judged on a,b: s: kernel-log: denied"),
         (

@@ -19,6 +19,8 @@ from clusterctl.topology.sysfs import leading_number, read, trained_link
 
 _JSON = re.compile(r'(?m)^[ \t]*(\{\s{0,99}"|\[\s{0,99}\{)')
 _ABOUT_GPUS = re.compile(r'(?i)"(?:gpu|card\d+)"\s{0,9}:')
+_NO_DRIVER = re.compile(r"(?i)Driver not (?:initialized|loaded) \(amdgpu not found in modules\)")
+_NOT_GIVEN = (float(0xFFFF_FFFF), float(0xFFFF_FFFF_FFFF_FFFF))  # all bits set; 0xFFFF in a short field
 _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}  # by GT/s
 # Each value's names in sysfs (ours), in amd-smi's releases and in rocm-smi, in lower case.
 _NAMES = {
@@ -115,6 +117,8 @@ def _sysfs(card: Path) -> Iterator[tuple[str, Any]]:
 def parse(text: str) -> Accelerators | None:
     """One or more documents, such as those of `amd-smi static` and `amd-smi metric`."""
     cards, driver = _documents(text) if _ABOUT_GPUS.search(text) else ({}, "")
+    if not cards and (failure := _NO_DRIVER.search(text)):
+        return Accelerators("amd", (), trouble=("no-driver", failure[0]))
     gpus = [_gpu(normal_busid(_text(flat, "busid")) or name, flat) for name, flat in cards.items()]
     driver = driver or next((_text(flat, "driver") for flat in cards.values()), "")
     hygon = any(
@@ -163,7 +167,7 @@ def _text(flat: Flat, name: str) -> str:
 def _number(value: object) -> float | None:
     with contextlib.suppress(ValueError):
         number = float(re.sub(r"^x|\s.*|[^0-9]+$", "", str(value)))
-        return number if math.isfinite(number) else None
+        return number if math.isfinite(number) and number not in _NOT_GIVEN else None
     return None
 
 
@@ -184,7 +188,12 @@ def _gpu(device: str, flat: Flat) -> GpuState:
     number: dict[str, Any] = {name: _number(_text(flat, name)) for name in _NAMES}
     for name, kind in (("corrected", "correctable"), ("uncorrected", "uncorrectable"), ("deferred",) * 2):
         number[f"ecc_{name}"] = _errors(flat, f"ecc_{name}", kind)
-    level = re.search(r"x(\d\d?)\b", str(flat.get("pcie clock level", "")))
+    stacks = [_number(flat[key]) or 0 for key in flat if key.startswith("temperature (sensor hbm")]
+    number["memory_temperature_c"] = max([number["memory_temperature_c"] or 0, *stacks]) or None
+    for name in (name for name in (*_HEAT, "pcie_width", "busy_percent") if number[name] == 0xFFFF):
+        number[name] = None
+    # An idle card lowers its link to 2.5 GT/s, and may narrow it too.
+    level = re.search(r"(?<!2\.5GT/s )x(\d\d?)\b", str(flat.get("pcie clock level", "")))
     pending, xgmi = _pages(flat, "pending"), _text(flat, "xgmi").lower()
     return GpuState(
         device,

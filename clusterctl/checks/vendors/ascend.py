@@ -1,6 +1,7 @@
 """Ascend NPUs. A live host and a saved file both give a transcript of npu-smi and hccn_tool."""
 
 import contextlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,8 @@ from clusterctl.topology.sysfs import read, trained_link
 _LEVELS = ("ok", "warning", "alarm", "critical", "unknown")
 # A chip takes two lines: its NPU, model, health and heat, and then its number, bus id and memory.
 _ROW = re.compile(
-    rf"(?im)^[ \t]*\|[ \t]*(\d{{1,5}})[ \t|]+([^|\s]+)[ \t]*\|[ \t]*({'|'.join(_LEVELS)})[ \t]*\|"
+    rf"(?im)^[ \t]*\|[ \t]*(\d{{1,5}})[ \t|]+([^|\s]+(?: [^|\s]+)?)[ \t]*\|"
+    rf"[ \t]*({'|'.join(_LEVELS)})[ \t]*\|"
     r"(?:[ \t]*[^|\s]+[ \t]+(\d{1,3}))?.*(?:\s{1,99}\|([ \t\d]*\|[ \t|]*(?:[\da-f]{4}:|NA\b).*))?"
 )
 _BUSID = re.compile(r"[\da-f]{4}:[\da-f]{2}:[\da-f]{2}\.\d")
@@ -31,9 +33,9 @@ _LINK_RECORD = re.compile(
 )
 _ON_THE_BUS = re.compile(r"(?im)^[ \t]*(\S+) Processing accelerators.{0,60}Huawei")
 _VERSION = re.compile(r"(?i)\| npu-smi \S+[ \t]+Version: (\S+)")
-_NO_DRIVER = re.compile(
-    r"(?i)(?:dcmi mod(?:ule|el) initiali[sz]ed? failed|DrvMngGetConsoleLogLevel failed).*"
-)
+_FAILURE = re.compile(r"(?i)dcmi mod(?:ule|el) initiali[sz]ed? failed.*")
+_LOOP = re.compile(r"(?i)\bfor \w+ in (?:\{|(?:\$\(|`)seq )(\d{1,3})(?:\.\.| )(\d{1,3})")
+_ANSWER = re.compile(r"(?im)^[ \t]*(link status|net health status|health status)[ \t]*:")
 _MODEL = "Ascend"
 
 
@@ -99,7 +101,8 @@ def _name(npu: str, chip: str | None) -> str:
 def _outputs(text: str) -> dict[str, str]:
     """What was printed of each NPU. The command line, or the output's first line, says which it is."""
     starts = list(_COMMAND.finditer(text))
-    bodies: dict[str, list[str]] = defaultdict(list, {"NPU": [text[: starts[0].start() if starts else None]]})
+    bodies: dict[str, list[str]] = defaultdict(list)
+    parts = list(_unnumbered("", text[: starts[0].start() if starts else None]))
     name = "NPU"
     for start, end in zip(starts, [*(each.start() for each in starts[1:]), len(text)], strict=False):
         flags = dict(re.findall(r"(?i)-([ic]) ?(\d{1,5})", (start[1] or "").lower()))
@@ -107,8 +110,22 @@ def _outputs(text: str) -> dict[str, str]:
             name = _name(flags.get("i", ""), flags.get("c"))
         elif name.partition(".")[0] != f"NPU{start[2]}":
             name = f"NPU{start[2]}"
-        bodies[name].append(text[start.end() : end])
-    return {name: "\n".join(parts) for name, parts in bodies.items()}
+        body = text[start.end() : end]
+        parts += [(name, body)] if flags.get("i") or start[2] else _unnumbered(start[0], body)
+    for name, body in parts:
+        bodies[name].append(body)
+    return {name: "\n".join(own) for name, own in bodies.items()}
+
+
+def _unnumbered(command: str, body: str) -> Iterator[tuple[str, str]]:
+    """A shell loop asks each NPU in turn, and the answers do not say whose they are."""
+    answers = list(_ANSWER.finditer(body))
+    cuts = [0, *[each.start() for each in answers if each[1] == answers[0][1]][1:], len(body)]
+    loop = _LOOP.search(command)
+    numbers = range(int(loop[1]), int(loop[2]) + 1) if loop else range(0)
+    for at, (start, end) in enumerate(itertools.pairwise(cuts)):
+        unnamed = f"unnamed NPU {at + 1}" if cuts[2:] else "NPU"
+        yield f"NPU{numbers[at]}" if len(numbers) == len(cuts) - 1 else unnamed, body[start:end]
 
 
 def _fields(body: str) -> dict[str, list[str]]:
@@ -149,14 +166,15 @@ def parse(text: str) -> Accelerators | None:
         gpu = _with_details(known, body)
         if gpu.alarm or gpu.trouble or gpu.ecc_uncorrected is not None:
             gpus[name] = gpu
-    failure, version = _NO_DRIVER.search(text), _VERSION.search(text)
+    failure, version = _FAILURE.search(text), _VERSION.search(text)
     if not gpus and not failure:
         return None
+    kind: Trouble = "withheld" if failure and "device is used" in failure[0].lower() else "no-driver"
     return Accelerators(
         "ascend",
         tuple(gpus[name] for name in sorted(gpus, key=natural_order)),
         version[1] if version else "",
-        ("no-driver", f"npu-smi says: {failure[0].strip()}") if failure and not gpus else None,
+        (kind, f"npu-smi says: {failure[0].strip()}") if failure and not gpus else None,
         len(set(_ON_THE_BUS.findall(text))) or None,
     )
 

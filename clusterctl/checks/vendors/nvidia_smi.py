@@ -4,9 +4,8 @@ Both become a flat list of names and values, in which a value is found by the he
 So a paste that has lost its indentation, or its end, still reads.
 """
 
-import html
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from clusterctl.checks.gpu import Accelerators, GpuState, Trouble, counts, require_one_host
 from clusterctl.checks.host import Counters
@@ -19,7 +18,15 @@ _PREFIX = re.compile(r"^clocks_(?:event|throttle)_reason_")
 _NO_HANDLE = re.compile(
     rf"(?i)Unable to determine the device handle for GPU ?(?:(\d{{1,3}}): )?({_BUS})?:? *(.*)"
 )
-_NO_DRIVER = re.compile(r"(?i)Failed to initialize NVML: .*|NVIDIA-SMI has failed because [^.\n]*")
+_FAILURE = re.compile(
+    r"(?i)Failed to initialize NVML: .*|NVIDIA-SMI has failed because [^.\n]*|No devices were found"
+)
+_NOT_ALLOWED = re.compile(r"(?i)permission|blocked|unknown error")  # as in a container that has lost its GPUs
+# Where a paste may begin that lacks the GPU's own line, as after grep.
+_PART = re.compile(
+    r"(?im)^[ \t]*(GPU Reset Status|Clocks \w+ Reasons|ECC Errors|Retired Pages|Remapped Rows|Fabric"
+    r"|GPU Recovery Action|HW Slowdown|Remapping Failure Occurred)[ \t]*(?::|$)"
+)
 _DRIVER = re.compile(r"(?i)(?:Driver Version[ \t]*:[ \t]*|<driver_version>)(\d[\d.]*)")
 _ATTACHED = re.compile(r"(?i)(?:Attached GPUs[ \t]*:[ \t]*|<attached_gpus>)(\d{1,4})")
 _SLOWDOWNS = {
@@ -29,6 +36,7 @@ _SLOWDOWNS = {
     "sw_thermal_slowdown": "software thermal",
 }
 _MOST_VALUES = 2000
+_MOST_UNNAMED = 1024
 _NO_VALUE = ("", "n/a", "[n/a]", "not supported", "requested functionality has been deprecated")
 
 
@@ -65,26 +73,43 @@ def parse(text: str) -> Accelerators | None:
         body = text[start.end() : end]
         pairs = _TAG.findall(body.partition("</gpu>")[0]) if start[2] else _lines(body)
         busid = normal_busid(start[1] or start[2])
-        named = _Values((_name(name), html.unescape(value.strip())) for name, value in pairs)
+        named = _values(pairs)
         earlier = parts.get(busid, _Values())
         require_one_host(busid, *(each.text("gpu_uuid", "uuid") for each in (earlier, named)))
         # Parts that `nvidia-smi -q -d` printed one by one add up.
         parts[busid] = named if named.text("product_name") else _Values(named + earlier[:_MOST_VALUES])
     gpus = {busid: _gpu(busid, values) for busid, values in parts.items()}
+    if not _ATTACHED.search(text):
+        gpus = {gpu.device: gpu for gpu in _unnamed(text[: starts[0].start() if starts else None])} | gpus
     for index, busid, why in _NO_HANDLE.findall(text):
         device = normal_busid(busid) or f"GPU{index}"
         gpus[device] = GpuState(device, ("lost", f"nvidia-smi cannot reach it: {why.strip()}"))
-    failure, driver, attached = (each.search(text) for each in (_NO_DRIVER, _DRIVER, _ATTACHED))
+    failure, driver, attached = (each.search(text) for each in (_FAILURE, _DRIVER, _ATTACHED))
     if not (gpus or failure or attached):
         return None
+    kind: Trouble = "unread" if failure and _NOT_ALLOWED.search(failure[0]) else "no-driver"
     return Accelerators(
         "nvidia",
         tuple(gpus.values()),
         driver[1] if driver else "",
-        ("no-driver", failure[0].strip()) if failure and not gpus else None,
+        (kind, failure[0].strip()) if failure and not gpus else None,
         int(attached[1]) if attached else None,
         picked="</nvidia_smi_log>" in text,
     )
+
+
+def _unnamed(text: str) -> Iterator[GpuState]:
+    """Each time the first heading comes again, another GPU begins."""
+    found = list(_PART.finditer(text))
+    starts = [each.start() for each in found if each[1] == found[0][1]][:_MOST_UNNAMED]
+    for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(text)], strict=False), 1):
+        gpu = _gpu(f"unnamed GPU {number}", _values(_lines(text[start:end])))
+        if gpu != _gpu(gpu.device, _Values()):
+            yield gpu
+
+
+def _values(pairs: Iterable[tuple[str, str]]) -> _Values:
+    return _Values((_name(name), value.strip()) for name, value in pairs)
 
 
 def _lines(body: str) -> Iterator[tuple[str, str]]:
