@@ -238,6 +238,7 @@ class RunningLaunch:
             error=error,
             port=self._port,
             warnings=tuple(by_reason(self._warnings)),
+            ended_at={each.host: at for each, at in sorted(ends, key=lambda end: end[1])},
         )
 
 

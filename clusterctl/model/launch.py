@@ -100,6 +100,7 @@ class Outcome:
     error: str | None = None  # a failure that is no rank's, such as mpirun's own
     port: int | None = None  # what FREE_PORT became
     warnings: tuple[str, ...] = ()
+    ended_at: Mapping[str, float] = field(default_factory=dict)  # by host, on the controller's clock
 
     @property
     def ok(self) -> bool:

@@ -1,11 +1,11 @@
-"""How a step ended on each host: its outputs, the limits on them, and the sum of repeated runs."""
+"""How a step ended on each host: its outputs, and the limits on them."""
 
+import math
 import re
 import statistics
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from clusterctl.model.explanation import Explanation
 from clusterctl.model.hosts import fold
@@ -14,12 +14,12 @@ from clusterctl.model.records import HostOutcome
 from clusterctl.model.result import Check, Result
 from clusterctl.model.secrets import MIN_SOUGHT_LENGTH, looks_secret
 from clusterctl.model.text import decode
-from clusterctl.model.units import format_duration, format_size, parse_number, plural
+from clusterctl.model.units import format_duration, format_size, parse_number
 from clusterctl.plan.failure import STALLED, host_outcomes, summary
 from clusterctl.plan.verb import Cell, Done, FigureBound
 
 OUTPUT_PREFIX = "CLUSTERCTL_OUT_"
-MAX_LISTED_HOSTS = 32  # lines of a summary; the record has every host
+DURATION = "duration_s"  # the figure that `repeat_for` adds
 _LINE = re.compile(r"(?:export\s+)?([A-Za-z_][\w.-]{0,127})\s*=\s*([^\0]*)", re.ASCII)
 
 
@@ -34,10 +34,17 @@ class Launched:
     outcome: Outcome
     explanation: Explanation | None
 
+    @property
+    def early_s(self) -> dict[str, float]:
+        """How long before the last host each one was done. The hosts of a job of ranks share its time."""
+        ended_at = {} if self.launch.launcher else self.outcome.ended_at
+        last = max(filter(math.isfinite, ended_at.values()), default=0)
+        return {host: max(0, last - at) for host, at in ended_at.items()}
+
 
 def with_hosts(cell: Cell, done: Done, last: Launched | None, warn: Warn) -> Done:
     """With each host's outcome, outputs and figures, all the bounds to judge, and why a launch failed."""
-    if done.error_kind == "busy":
+    if done.error_kind == "busy" or done.status == "skipped":
         return done
     if last and done.status == "failed" and not last.outcome.ok:
         done = _explained(done, last, cell.stall_s)
@@ -50,7 +57,8 @@ def with_hosts(cell: Cell, done: Done, last: Launched | None, warn: Warn) -> Don
     if figures:
         hosts = tuple(replace(each, figures={**figures, **each.figures}) for each in hosts)
     done = replace(done, outcomes=hosts, bounds=(*done.bounds, *cell.expect))
-    shared = [each.figure for each in done.bounds if each.of_median and each.figure in figures]
+    timed = [DURATION] if cell.repeat_for_s and not (last and last.early_s) else []
+    shared = [each.figure for each in done.bounds if each.of_median and each.figure in (*figures, *timed)]
     if shared and len(cell.hosts) > 1 and done.status != "failed":
         error = f"{shared[0]} is one figure for all hosts, so there is no median host; add `each_host: true`"
         return replace(done, status="failed", error=error, outcomes=())
@@ -190,6 +198,8 @@ def judge(bounds: Sequence[FigureBound], hosts: Sequence[HostOutcome]) -> Judged
         if alone:
             warnings.append(f"{bound.figure} was not compared with the median host: only one host has it")
         median = statistics.median(values or [0])
+        if bound.of_median and bound.side == "min" and len(values) > 1 and not median:
+            warnings.append(f"{bound.figure} is 0 on the median host, so comparing with it shows nothing")
         checks = {
             each.host: _check(bound, median, each)
             for each in judged
@@ -216,11 +226,11 @@ def _check(bound: FigureBound, median: float, host: HostOutcome) -> Check:
     limit, wanted = bound.limit, str(bound)
     if bound.of_median:
         limit = median + abs(median) * (bound.limit - 100) / 100
-        wanted += f", which is {_shown(limit, bound.unit)}"
+        wanted += f", which is {shown(limit, bound.unit)}"
     margin = value - limit if bound.side == "min" else limit - value
     passed = margin >= -abs(limit) * 1e-12  # a figure equal to its limit passes, whatever rounding did
     return Check(
-        bound.figure, passed, f"{bound.figure}: {_shown(value, bound.unit)} (must be {wanted})", value=value
+        bound.figure, passed, f"{bound.figure}: {shown(value, bound.unit)} (must be {wanted})", value=value
     )
 
 
@@ -244,69 +254,5 @@ def _lacking(figure: str, host: HostOutcome) -> str:
     return f"its ranks wrote different values for {figure}"
 
 
-def _shown(value: float, unit: str = "") -> str:
+def shown(value: float, unit: str = "") -> str:
     return (f"{value:.0f} {unit}" if abs(value) >= 1e5 else f"{value:.5g} {unit}").rstrip()
-
-
-@dataclass
-class _HostRuns:
-    last: HostOutcome
-    first_failure: HostOutcome | None = None
-    statuses: Counter[str] = field(default_factory=Counter)
-    figures: dict[str, "array[float]"] = field(default_factory=dict)
-
-
-class Repeats:
-    """Each host's runs under `repeat_for`."""
-
-    def __init__(self) -> None:
-        self._hosts: dict[str, _HostRuns] = {}
-
-    def add(self, hosts: Sequence[HostOutcome], duration_s: float) -> None:
-        for each in hosts:
-            runs = self._hosts.setdefault(each.host, _HostRuns(each))
-            runs.last = each
-            runs.statuses[each.status] += 1
-            if each.status == "failed":
-                runs.first_failure = runs.first_failure or each
-            timed = {"duration_s": duration_s} if each.status == "ok" else {}
-            for name, value in {**timed, **each.figures}.items():
-                runs.figures.setdefault(name, array("d")).append(value)
-
-    def outcomes(self) -> tuple[HostOutcome, ...]:
-        return tuple(map(_summed, self._hosts.values()))
-
-    def summed(self, run: Done) -> Done:
-        """`run` with each host's sum of all runs."""
-        hosts = self.outcomes() or run.outcomes
-        blamed = not run.error_kind and any(each.status == "failed" for each in hosts)
-        return replace(run, outcomes=hosts, error=summary(hosts) if blamed else run.error)
-
-    def lines(self) -> Iterator[str]:
-        hosts = sorted(self.outcomes(), key=lambda each: -each.failures)
-        for each in hosts[:MAX_LISTED_HOSTS]:
-            figures = (
-                f"; {name}: minimum {_shown(each.minimum[name])}, median {_shown(median)}"
-                for name, median in sorted(each.figures.items(), key=lambda item: item[0] == "duration_s")
-            )
-            yield f"{each.host}: {plural(each.runs, 'run')}, {each.failures} failed{''.join(figures)}"
-        if rest := hosts[MAX_LISTED_HOSTS:]:
-            yield f"{fold(each.host for each in rest)}: see --json"
-
-
-def _summed(runs: _HostRuns) -> HostOutcome:
-    count, failures = runs.statuses.total(), runs.statuses["failed"]
-    outcome = replace(
-        runs.last,
-        figures={name: statistics.median(values) for name, values in runs.figures.items()},
-        minimum={name: min(values) for name, values in runs.figures.items()},
-        runs=count,
-        failures=failures,
-    )
-    if runs.first_failure:
-        return replace(
-            outcome,
-            status="failed",
-            error=f"{failures} of {plural(count, 'run')} failed, first with: {runs.first_failure.error}",
-        )
-    return outcome

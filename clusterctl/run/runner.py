@@ -19,7 +19,8 @@ from clusterctl.model.units import format_duration
 from clusterctl.plan.records import learn_secrets, rank_records, started_ranks, step_record, thinned
 from clusterctl.plan.verb import Cell, Done, FigureBound
 from clusterctl.run.execution import Attempt, Execution, Retrying
-from clusterctl.run.outcomes import Launched, Repeats, judged, output_variables, with_hosts
+from clusterctl.run.outcomes import Launched, judged, output_variables, with_hosts
+from clusterctl.run.repeats import MAX_FAILURES_IN_A_ROW, Repeats
 from clusterctl.store import StoreError
 
 CellOutput = Callable[[Cell, Output], None]
@@ -27,7 +28,7 @@ CellOutput = Callable[[Cell, Output], None]
 PARTIAL_SAVE_INTERVAL_S = 1.0
 SUPERVISE = "clusterctl.explain.watch:supervise"  # by name, since it lies above this package
 MAX_MESSAGES = 200
-MAX_FAILURES_IN_A_ROW = 10  # of every host, after which `repeat_for` has nothing more to learn
+_INTERRUPTED = Done("failed", "interrupted", error_kind="interrupted")
 _RECORDED = {each.name for each in fields(Done)} & {each.name for each in fields(StepRecord)}
 
 
@@ -73,6 +74,10 @@ class CellRunner:
         self._log_failed = False
         self._saved_at = 0.0
 
+    @property
+    def early_s(self) -> dict[str, float]:
+        return self._launched.early_s if self._launched else {}
+
     def execute(self) -> StepRecord:
         started = time.monotonic()
         self._listener.step_started(self.index, self._execution.save(self.index, self._record))
@@ -81,10 +86,8 @@ class CellRunner:
                 self._attempts(self._around.locks or (locks if self._cell.exclusive else None))
             self._update(dropped=self._execution.dropping(self._cell, self._record, self.warn).dropped)
         except BaseException as error:
-            if isinstance(error, Exception):
-                self._note(Done("failed", str(error) or type(error).__name__))
-            else:
-                self._note(Done("failed", "interrupted", error_kind="interrupted"))
+            failed = Done("failed", str(error) or type(error).__name__)
+            self._note(failed if isinstance(error, Exception) else _INTERRUPTED)
             raise
         finally:
             self._finish(time.monotonic() - started)
@@ -233,14 +236,12 @@ class CellRunner:
             started = time.monotonic()
             self.progress(f"repeating for another {format_duration(max(0, deadline - started))}")
             done, locks = self._once(locks), None
-            if done.error_kind in ("busy", "interrupted") or self.cancel.is_set():
-                kept = (
-                    done
-                    if done.status == "failed"
-                    else Done("failed", "interrupted", error_kind="interrupted")
-                )
+            if done.status != "failed" and self.cancel.is_set():
+                done = _INTERRUPTED
+            if done.error_kind in ("busy", "interrupted") or done.status == "skipped":
+                kept = kept if kept and done.status == "skipped" else done
                 break
-            repeats.add(done.outcomes, time.monotonic() - started)
+            repeats.add(done, self._cell.hosts, time.monotonic() - started, self.early_s)
             kept = kept if kept and kept.status == "failed" else done
             passed = done.status != "failed" or any(each.status == "ok" for each in done.outcomes)
             if (in_a_row := 0 if passed else in_a_row + 1) == MAX_FAILURES_IN_A_ROW:

@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,8 +18,9 @@ from clusterctl.plan.records import step_record
 from clusterctl.plan.verb import Block, Cell, FigureBound
 from clusterctl.playbook.loading import HOST_KEY
 from clusterctl.run.execution import Execution, Retrying
-from clusterctl.run.outcomes import Repeats, judge
-from clusterctl.run.runner import MAX_FAILURES_IN_A_ROW, CellRunner, Surroundings
+from clusterctl.run.outcomes import judge
+from clusterctl.run.repeats import MAX_FAILURES_IN_A_ROW, Repeats
+from clusterctl.run.runner import CellRunner, Surroundings
 
 ABORT_WAIT_S = 3.0  # after a second Ctrl-C, for parallel hosts to kill their ranks and store their records
 
@@ -40,6 +41,7 @@ class _Ran:
     record: StepRecord
     index: int | None = None
     unjudged: tuple[FigureBound, ...] = ()  # against the median host, once every host has run
+    early_s: Mapping[str, float] | None = None
 
     @property
     def failed(self) -> bool:
@@ -95,7 +97,7 @@ class _Sequence:
         if cell.action is None:
             return [self._skipped(cell, cell.skipped)]
         runner = CellRunner(self.execution, cell, self.around)
-        return [_Ran(cell, runner.execute(), runner.index, runner.unjudged)]
+        return [_Ran(cell, runner.execute(), runner.index, runner.unjudged, runner.early_s)]
 
     def _current(self, cell: Cell) -> Cell:
         execution, always = self.execution, self.around.always
@@ -147,14 +149,19 @@ class _Sequence:
                     f"group '{block.name}' failed {in_a_row} times in a row, so it is not repeated further"
                 )
                 break
-        if block.repeat_for_s:
-            for same in _by_step(ran):
-                repeats = Repeats()
-                for each in same:
-                    repeats.add(each.record.outcomes, each.record.duration_s)
-                for line in repeats.lines():
-                    self.execution.say(f"{same[0].cell.name} on {line}")
+        for same in _by_step(ran) if block.repeat_for_s else ():
+            self._sum_up(same)
         return ran, stopped
+
+    def _sum_up(self, same: Sequence[_Ran]) -> None:
+        """Say how a step of a repeated group did on each host, and store that with its last run."""
+        lines = [f"{same[0].cell.name} on {line}" for line in _repeats(same).lines()]
+        for line in lines:
+            self.execution.say(line)
+        if last := next((each for each in reversed(same) if each.index is not None), None):
+            assert last.index is not None
+            record = replace(last.record, messages=(*last.record.messages, *lines))
+            last.record = self.execution.save(last.index, record)
 
     def _each_host(self, cells: Sequence[Cell], depth: int, stopped: bool, parallel: int) -> _Part:
         units, halt = _units(cells, depth), threading.Event()
@@ -182,14 +189,12 @@ class _Sequence:
         ran = [each for each in same if each.unjudged and not each.failed and each.record.outcomes]
         if not ran:
             return []
-        repeats = Repeats()  # a repeated group ran the step several times on each host
-        for each in ran:
-            repeats.add(each.record.outcomes, each.record.duration_s)
-        judged = judge(ran[0].unjudged, repeats.outcomes())
+        # A repeated group ran the step several times on each host.
+        judged = judge(ran[0].unjudged, _repeats(ran).outcomes())
         misses = {each.host: each.error for each in judged.hosts if each.status == "failed"}
         for check in judged.checks:
             self.execution.say(f"{'PASS' if check.passed else 'FAIL'} {ran[0].cell.name}: {check.message}")
-        if len(misses) > 1:
+        if misses:
             self.execution.say(summary(judged.hosts))
         for warning in judged.warnings:
             self.execution.warn(warning)
@@ -222,6 +227,13 @@ def _units(cells: Sequence[Cell], depth: int) -> list[list[Cell]]:
         same = list(run)
         units += [same] if block else [[cell] for cell in same]
     return units
+
+
+def _repeats(ran: Sequence[_Ran]) -> Repeats:
+    repeats = Repeats()
+    for each in ran:
+        repeats.add(each.record, each.record.hosts, each.record.duration_s, each.early_s)
+    return repeats
 
 
 def _by_step(ran: Sequence[_Ran], *, alike: bool = False) -> list[list[_Ran]]:

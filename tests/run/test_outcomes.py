@@ -1,10 +1,15 @@
 """Outputs, limits on them, and repeated runs."""
 
+import itertools
+
 import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from clusterctl.model.launch import OUTPUT_LIMIT_BYTES
+from clusterctl.model.records import HostOutcome
+from clusterctl.plan.run import RunAction
+from clusterctl.plan.verb import Done
 from clusterctl.run.outcomes import parse_outputs
 
 SPEEDS = "'case $HOST in n2) x=2;; n3) x=9.5;; *) x=10;; esac; echo gbps=$x > $CLUSTERCTL_OUTPUT'"
@@ -123,7 +128,8 @@ def test_a_group_repeats_as_a_whole(play):
     rounds = len(ran.steps) // 2
     assert rounds > 1
     assert ran.brief == ["a ok n1", "b ok n1"] * rounds
-    assert f"b on n1: {rounds} runs, 0 failed" in ran.said
+    assert f"b on n1: {rounds} runs, 0 failed" in ran.steps[-1].messages[-1]
+    assert ran.steps[-1].messages[-1] in ran.said
 
 
 @seed(15)
@@ -160,3 +166,43 @@ def test_a_password_of_digits_is_no_figure(play):
     (step,) = play(text, "n1").steps
     assert step.outcomes[0].figures == {"tests_pass": 17}
     assert "20481024" not in repr(step)
+
+
+def test_each_repeated_host_has_its_own_time(play):
+    text = """
+        steps:
+          - name: s
+            repeat_for: 1ms
+            expect: {duration_s: {max: 150% of the median host}}
+            shell: '[ $HOST != n2 ] || sleep 4'
+    """
+    (step,) = play(text).steps
+    assert [each.status for each in step.outcomes] == ["ok", "failed", "ok"]
+
+
+def test_the_hosts_of_one_job_have_no_median_time(play):
+    keys = "repeat_for: 1ms, ranks: {per_host: 1}, bind: none, expect: {duration_s: {max: 150% of median}}"
+    (step,) = play(f"steps: [{{name: s, {keys}, run: ['true']}}]").steps
+    assert "there is no median host" in step.error
+
+
+def test_a_median_of_zero_is_pointed_out(play):
+    text = "steps: [{name: s, expect: {x: {min: 90% of median}}, shell: 'echo x=0 > $CLUSTERCTL_OUTPUT'}]"
+    assert "x is 0 on the median host" in play(text).said
+
+
+def test_a_step_that_skips_itself_is_not_repeated(play, monkeypatch):
+    monkeypatch.setattr(RunAction, "execute", lambda *_: Done("skipped", "no torch"))
+    (step,) = play("steps: [{name: s, repeat_for: 1h, run: [x]}]").steps
+    assert (step.status, step.error, step.outcomes) == ("skipped", "no torch", ())
+
+
+@pytest.mark.parametrize("hosts", [(), ("n1", "n2")])
+def test_a_good_last_run_does_not_clear_the_hosts_of_a_failure_that_names_none(play, monkeypatch, hosts):
+    wrong = Done("failed", "wrong data", outcomes=tuple(HostOutcome(each, "stopped") for each in hosts))
+    runs = itertools.chain([wrong], itertools.repeat(Done("ok")))
+    monkeypatch.setattr(RunAction, "execute", lambda *_: next(runs))
+    ran = play("steps: [{name: s, repeat_for: 1s, run: [x]}]", "n[1-2]")
+    (step,) = ran.steps
+    assert (step.error, [each.status for each in step.outcomes]) == ("wrong data", ["stopped"] * 2)
+    assert f"n[1-2]: 1 of {step.outcomes[0].runs} runs failed with no one host to blame" in ran.said
