@@ -168,15 +168,26 @@ def _started(
             **options,
         },
     }
+    text = json.dumps(request, default=_plain)
     # -P: a random.py in the current folder must not be imported. Vars go by pipe, where `ps` cannot see them.
     argv, pipe = [sys.executable, "-P", "-m", detach.__name__], subprocess.PIPE
     with subprocess.Popen(argv, bufsize=0, stdin=pipe, stdout=pipe, start_new_session=True) as process:
         assert process.stdin
         assert process.stdout
         with os.fdopen(process.stdin.fileno(), "w", closefd=False) as file:
-            file.write(json.dumps(request, default=os.fspath) + "\n")
+            file.write(text + "\n")
         run_id = detach.await_start(process.stdout, lambda warning: None)  # the result has them too
         yield RunHandle(run_id), process.stdin
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError(f"a var must be text, a number, a path, a list or a mapping, not {type(value).__name__}")
 
 
 def _step(entry: Document) -> StepResult:

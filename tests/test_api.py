@@ -83,13 +83,16 @@ def test_apply_is_cancelled_when_its_caller_dies(tmp_path):
     assert clusterctl.RunHandle(run.id).wait(60).state == "interrupted"
 
 
-def test_a_mistake_is_raised(tmp_path):
+def test_a_mistake_is_raised(tmp_path, capfd):
     with pytest.raises(InputError, match="--set absent"):
         clusterctl.apply(write(tmp_path, SLEEPER), vars={"absent": 1})
     with pytest.raises(InputError, match="cannot read the playbook"):
         clusterctl.start(tmp_path / "absent.yaml")
     with pytest.raises(TypeError, match="'host'"):
         clusterctl.apply("p.yaml", host="n1")
+    with pytest.raises(TypeError, match=r"a var must be .* not object"):
+        clusterctl.apply("p.yaml", vars={"a": object()})
+    assert capfd.readouterr() == ("", "")
 
 
 def test_importing_the_package_imports_nothing_else():

@@ -106,6 +106,7 @@ def _detach(playbook: Playbook, chosen: Options, exports: Exports, as_json: bool
             notices.warn(warning)
 
     notices = Terminal(stderr=True)
+    exports.write_unfinished(playbook.name)
     run_id = detach(work, notices.warn)
     notices.line(f"started {playbook.name}; to watch it: clusterctl runs attach {run_id}", style="dim")
     if as_json:
@@ -126,7 +127,6 @@ def _watch(
 ) -> int:
     from clusterctl.cli.live import Live
     from clusterctl.cli.show import print_summary
-    from clusterctl.export.documents import applied_json
     from clusterctl.run.apply import apply, repeat
     from clusterctl.run.control import exit_status
 
@@ -136,6 +136,8 @@ def _watch(
         with live.printing() as terminal:
             print_summary(terminal, run)
         if as_json:
+            from clusterctl.export.documents import applied_json
+
             documents.append(applied_json(run))
         for warning in exports.write(run):
             live.warn(warning)

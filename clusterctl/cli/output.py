@@ -134,6 +134,8 @@ class Terminal:
     @property
     def columns(self) -> int:
         """The width of this stream's terminal, which stdout's may not be. A pipe has no edge."""
+        if self.interactive and (chosen := os.environ.get("COLUMNS", "")).isdecimal() and int(chosen):
+            return int(chosen)
         try:
             return os.get_terminal_size(self.file.fileno()).columns or 80
         except OSError:

@@ -19,6 +19,7 @@ from clusterctl.model.hosts import fold
 from clusterctl.model.records import RunKind, RunRecord, RunStatus
 from clusterctl.model.result import ONE_RANK
 from clusterctl.model.units import format_duration, plural
+from clusterctl.run.control import find
 from clusterctl.store import Store
 from clusterctl.store.runs import local_time, parse_moment
 
@@ -125,7 +126,7 @@ def show_command(
     if as_csv + as_junit + as_playbook + as_json > 1:
         raise click.UsageError("choose one of --csv, --junit, --playbook and --json")
     with Store() as store:
-        whole = store.get(ref)
+        whole = store.get(find(store, ref).id)
     run = only_steps(whole, step)
     if as_json:
         print_json(run_json(run))

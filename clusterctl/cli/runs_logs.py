@@ -18,6 +18,7 @@ from clusterctl.model.launch import Output
 from clusterctl.model.records import StepRecord
 from clusterctl.model.secrets import HIDDEN
 from clusterctl.model.units import plural
+from clusterctl.run.control import find
 from clusterctl.store import Store
 
 _BATCH_LINES = 64
@@ -27,7 +28,7 @@ _LINES = click.IntRange(0, 1_000_000)
 @click.command("logs")
 @run_argument
 @step_option
-@click.option("--host", metavar="HOST", help="Only this host's lines.")
+@click.option("--host", metavar="HOSTS", help="Only the lines of this host, or of these.")
 @click.option("--rank", type=click.IntRange(min=0), help="Only this rank's lines.")
 @click.option("--stream", type=click.Choice(["stdout", "stderr"]), help="Only this stream.")
 @click.option("--tail", type=_LINES, metavar="N", help="The last N lines of each step.")
@@ -50,7 +51,7 @@ def logs_command(ref: str, times: bool, follow: bool, raw: bool, as_json: bool, 
         raise click.UsageError("--raw cannot go with --json or --times")
     query = LogQuery(**filters)
     with Store() as store:
-        run, steps = store.get_steps(ref)
+        run, steps = store.get_steps(find(store, ref).id)
         if not (follow and run.status == "running"):
             choose_steps(steps, query.step)
         logs = read_logs(store, run.id, query, follow=follow)

@@ -185,7 +185,8 @@ def shorten(text: str, most: int) -> str:
 def _print_deployments(terminal: Terminal, step: StepRecord) -> None:
     alike: dict[tuple[str, str, str], list[str]] = {}
     for each in step.deployments:
-        release = (each.release or "-")[:12] + (f" ({each.version})" if each.version else "")
+        release = (each.release or "-")[:12]
+        release = f"{each.version} ({release})" if each.version else release
         alike.setdefault((each.state, release, each.into), []).append(each.host)
     if alike:
         rows = [

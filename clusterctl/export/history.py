@@ -3,15 +3,17 @@
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import get_args
 
 from clusterctl.export.names import matrix_text, step_label, step_path
 from clusterctl.model.errors import InputError, WorkError, suggest
 from clusterctl.model.hosts import HostNames
-from clusterctl.model.launch import Output
+from clusterctl.model.launch import Output, Stream
 from clusterctl.model.records import RunRecord, StepRecord
+from clusterctl.playbook.hosts import parse_hosts
 from clusterctl.run.control import POLL_S
 from clusterctl.run.listener import Listener
 from clusterctl.store import Baseline, Store
@@ -60,11 +62,15 @@ class LogQuery:
     tail: int | None = None  # so many lines from the end of each step
     last: int | None = None  # so many lines from the end of each rank
 
-    def pick(self, lines: Iterable[Output]) -> Iterable[Output]:
+    def __post_init__(self) -> None:
+        if self.stream not in (None, *get_args(Stream)):
+            raise InputError(f"there is no stream '{self.stream}'", hint="choose stdout or stderr")
+
+    def pick(self, lines: Iterable[Output], hosts: Collection[str] | None) -> Iterable[Output]:
         lines = (
             line
             for line in lines
-            if self.host in (None, line.host)
+            if (hosts is None or line.host in hosts)
             and self.rank in (None, line.rank)
             and self.stream in (None, line.stream)
         )
@@ -83,9 +89,10 @@ def read_logs(store: Store, run_id: str, query: LogQuery, *, follow: bool = Fals
     seen = 0  # the steps before this one have ended
     while True:
         run, steps = store.get_steps(run_id, seen)  # before the logs, so that a finished step's log is whole
+        hosts = None if query.host is None else _hosts_named(query.host, run)
         for index, step in steps.items():
             if index not in ended and is_named(step, query.step):
-                yield index, step, query.pick(readers.setdefault(index, store.read_log(run_id, index)))
+                yield index, step, query.pick(readers.setdefault(index, store.read_log(run_id, index)), hosts)
         if not follow or run.status != "running":
             return
         ended |= {index for index, step in steps.items() if step.status != "running"}
@@ -95,17 +102,25 @@ def read_logs(store: Store, run_id: str, query: LogQuery, *, follow: bool = Fals
         time.sleep(POLL_S)
 
 
-def any_of(hosts: str) -> Callable[[RunRecord], bool]:
-    """A test of whether a run used one of these hosts."""
-    from clusterctl.playbook.hosts import parse_hosts
-
+def _names(hosts: str) -> Sequence[str]:
     selector = parse_hosts(hosts)
     if not selector.names or selector.labels or selector.without:
         raise InputError("give host names or ranges, without labels or '!'", where="--host")
+    return selector.names
+
+
+def _hosts_named(hosts: str, run: RunRecord) -> set[str]:
+    known = HostNames({host.name: host.ip for host in run.hosts})
+    return {known.find(name) or name for name in _names(hosts)}
+
+
+def any_of(hosts: str) -> Callable[[RunRecord], bool]:
+    """A test of whether a run used one of these hosts."""
+    names = _names(hosts)
 
     @cache
     def test(addresses: tuple[tuple[str, str], ...]) -> bool:
-        return any(map(HostNames(dict(addresses)).find, selector.names))
+        return any(map(HostNames(dict(addresses)).find, names))
 
     return lambda run: test(tuple((host.name, host.ip) for host in run.hosts))
 

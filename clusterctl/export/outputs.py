@@ -66,6 +66,13 @@ class Exports:
                 RunRecord("", name, "apply", "failed", now, now, version=__version__, error=error)
             )
 
+    def write_unfinished(self, name: str) -> None:
+        """Replace an older report now, or it would pass for that of a run whose process dies."""
+        if self.junit and self.junit.is_file():
+            Exports(junit=self.junit).write_failure(
+                name, "the run has not finished; see `clusterctl runs show`"
+            )
+
     def publish(self) -> list[str]:
         if not (self.push or self.textfile):
             return []

@@ -23,6 +23,7 @@ from clusterctl.run.listener import Listener
 from clusterctl.store import Store
 
 RELEASE = b"\n"  # from the API's caller: the run may outlive me
+_ERRORS = {each.kind: each for each in (InputError, UnreachableError)}
 
 
 class _Reporter(Listener):
@@ -68,10 +69,15 @@ def detach(work: Callable[[Listener], object], warn: Callable[[str], None]) -> s
     os.close(writing)
     try:
         with os.fdopen(reading, "rb") as pipe:
-            return await_start(pipe, warn)
+            run_id = await_start(pipe, warn)
     except KeyboardInterrupt:
         os.kill(pid, signal.SIGTERM)
         raise
+    if job := os.environ.get("SLURM_JOB_ID"):
+        warn(
+            f"this run ends with Slurm job {job}; to keep the job going, run `clusterctl runs wait {run_id}`"
+        )
+    return run_id
 
 
 def await_start(lines: Iterable[bytes], warn: Callable[[str], None]) -> str:
@@ -80,9 +86,7 @@ def await_start(lines: Iterable[bytes], warn: Callable[[str], None]) -> str:
         if kind == "run":
             return str(text)
         if kind != "warning":
-            raise next((each for each in (InputError, UnreachableError) if each.kind == kind), WorkError)(
-                text
-            )
+            raise _ERRORS.get(kind, WorkError)(text)
         warn(text)
     raise WorkError("the run's process ended before the run began")
 

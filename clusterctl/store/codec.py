@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -49,12 +49,21 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _read_record(kind: type, data: Any) -> Any:
+    fields = _field_readers(kind)
+    return kind(**{name: fields[name](data[name]) for name in data.keys() & fields})
+
+
+@cache
+def _field_readers(kind: type) -> dict[str, Callable[[Any], Any]]:
+    return {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+
+
 @cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
     origin, args = get_origin(kind), get_args(kind)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
-        return lambda data: kind(**{name: fields[name](data[name]) for name in data.keys() & fields})
+        return partial(_read_record, kind)
     if origin in (Union, UnionType) and len(args) == 2 and args[1] is NoneType:
         present = _reader(args[0])
         return _same if present is _same else lambda value: None if value is None else present(value)

@@ -54,12 +54,22 @@ def make_private(folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def write_copy(path: Path, copy: RunCopy | BaselinesCopy) -> None:
+def write_run_copy(path: Path, run: RunRecord, steps: Mapping[int, str]) -> None:
+    """A `RunCopy`, from steps that are JSON already."""
+    entries = ",".join(f'"{index}":{record}' for index, record in steps.items())
+    _write(path, f'{{"format":{current_format()},"run":{codec.dumps(run)},"steps":{{{entries}}}}}')
+
+
+def write_copy(path: Path, copy: BaselinesCopy) -> None:
+    _write(path, codec.dumps(copy))
+
+
+def _write(path: Path, text: str) -> None:
     make_private(path.parent)
     handle, name = tempfile.mkstemp(dir=path.parent, prefix=".new-")
     try:
         with os.fdopen(handle, "wb") as file:
-            file.write(gzip.compress(codec.dumps(copy).encode(), compresslevel=3, mtime=0))
+            file.write(gzip.compress(text.encode(), compresslevel=3, mtime=0))
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)

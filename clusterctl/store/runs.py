@@ -96,6 +96,8 @@ def resolve(db: sqlite3.Connection, ref: str) -> str:
         raise InputError(f"'{ref}' starts the ids of several runs: {', '.join(ids[:5])}{more}", hint=hint)
     if not db.execute("SELECT 1 FROM runs LIMIT 1").fetchone():
         raise InputError("no run is stored yet", hint="`clusterctl apply` and `runs import` store runs")
+    if db.execute("SELECT 1 FROM runs WHERE name = ?", (text,)).fetchone():
+        hint = f"that is a playbook; its newest run is `{text}@last`"
     raise InputError(f"there is no run '{ref}'", hint=hint)
 
 
@@ -162,10 +164,13 @@ def running(db: sqlite3.Connection) -> list[tuple[RunRecord, str]]:
     return [(run, host) for run, host in found if run.status == "running"]
 
 
-def steps(db: sqlite3.Connection, run: RunRecord, first: int = 0) -> dict[int, StepRecord]:
+def stored_steps(db: sqlite3.Connection, run_id: str, first: int = 0) -> dict[int, str]:
     query = "SELECT position, record FROM steps WHERE run_id = ? AND position >= ? ORDER BY position"
-    rows = db.execute(query, (run.id, first)).fetchall()
-    return {index: cut_short(_step(record), run) for index, record in rows}
+    return dict(db.execute(query, (run_id, first)))
+
+
+def steps(db: sqlite3.Connection, run: RunRecord, first: int = 0) -> dict[int, StepRecord]:
+    return {index: cut_short(_step(record), run) for index, record in stored_steps(db, run.id, first).items()}
 
 
 @lru_cache(maxsize=4)  # who follows a run reads its running step again and again

@@ -287,11 +287,11 @@ class Store:
             self._uncopied.discard(run_id)
             if not runs.exists(db, run_id) or (run := runs.header(db, run_id)).status == "running":
                 return
-            steps = {str(index): step for index, step in runs.steps(db, run).items()}
+            steps = runs.stored_steps(db, run_id)
             run = replace(run, topologies=runs.topologies(db, run_id))
         path = files.run_folder(self.root, run_id) / files.RUN_COPY
         try:
-            files.write_copy(path, files.RunCopy(current_format(), run, steps))
+            files.write_run_copy(path, run, steps)
         except OSError as error:
             failure = explain(error, path)
             stored = f"only the run's second copy is missing; to see the run: clusterctl runs show {run_id}"

@@ -81,12 +81,14 @@ def test_attach_leaves_it_running_and_wait_gives_its_status_and_report(detached,
 
 
 def test_a_run_whose_process_dies_is_lost_and_leaves_nothing(detached, tmp_path):
-    run = detached()
+    (report := tmp_path / "j.xml").write_text("yesterday's")
+    run = detached("--junit", report)
     rank = Path("/proc", (tmp_path / "pid").read_text().strip())
     os.kill(controller_pid(run), signal.SIGKILL)
     assert clusterctl_json("runs", "wait", run, expect=1)["state"] == "lost"
     assert [each["run"] for each in clusterctl_json("runs", "list", "--status", "lost")["runs"]] == [run]
     assert clusterctl_json("ps") == {"runs": []}
+    assert "has not finished" in ElementTree.parse(report).find(".//testcase/error").text
     runtime = Path(os.environ["CLUSTERCTL_RUNTIME_DIR"])
     wait_until(lambda: not rank.exists() and not list(runtime.glob("embedded-*")), what="rank and Ray to go")
 

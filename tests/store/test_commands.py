@@ -11,7 +11,7 @@ import pytest
 
 from clusterctl.cli import main
 from clusterctl.model.launch import Output
-from clusterctl.model.records import Diagnosis, HostOutcome, HostRecord, Suspect
+from clusterctl.model.records import Diagnosis, HostOutcome, HostRecord, PairRecord, Suspect
 from clusterctl.store import Store
 from tests.records import TOPOLOGY, result, run, step, stored
 from tests.support import CLUSTERCTL, clusterctl, shared
@@ -116,7 +116,9 @@ def test_show_in_each_form(runs):
 
 
 def test_a_diagnosis_of_logs_is_listed_and_shown_with_its_findings(runs):
-    found = Diagnosis(0, failed=(("n1", "n2"), ("n1", "n5")), unexplained=(("n3", "n4"),))
+    failed, slow = (("n1", "n2"), ("n1", "n5")), ("n3", "n4")
+    pairs = (*(PairRecord(hosts, 0, None) for hosts in failed), PairRecord(slow, 0, 1.0))
+    found = Diagnosis(0, failed=failed, pairs=pairs, unexplained=(slow,))
     stored(kind="diagnose", status="failed", diagnosis=found)
     assert "2 failed pairs, 1 slow pair" in runs("list")
     assert "n3 + n4" in runs("show") and "0 steps" not in runs("show")
@@ -139,6 +141,7 @@ def test_users_text_cannot_drive_the_terminal(runs, args):
         ("", "a b c d e"),
         ("--step two", "e"),
         ("--host n2", "c"),
+        ("--host n[2-3]", "c"),
         ("--rank 0", "a b e"),
         ("--stream stderr", "c d"),
         ("--tail 1", "d e"),
@@ -466,3 +469,9 @@ def test_the_pairs_of_a_diagnose_step_are_shown_only_on_request(command):
     brief, full = (clusterctl("runs", command, *flags).stdout for flags in ((), ("-v",)))
     assert ("one pair" in brief, "== next" in brief, "one pair" in full) == (False, True, True)
     assert brief.count("  said\n") == 1
+
+
+def test_logs_know_a_host_by_its_other_names(runs):
+    stored(step(), id="a", hosts=(HostRecord("n1", "10.0.0.1"), HostRecord("n2", "10.0.0.2")))
+    log("a", 0, ("n1", 0, "stdout", b"one\n"), ("n2", 1, "stdout", b"two\n"))
+    assert [runs("logs", "--raw", "--host", name) for name in ("N2.example.org", "10.0.0.2")] == ["two\n"] * 2
