@@ -184,7 +184,7 @@ def print_diagnosis(terminal: Terminal, found: Diagnosis) -> None:
         terminal.line(("note: ", "bold"), note)
     if found.notes:
         terminal.line()
-    if not found.pairs:  # a check of the cabling
+    if not (found.pairs or found.failed or found.unexplained):  # a check of the cabling
         return
     confirmed = sum(each.confirmed for each in found.suspects)
     summary = (

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from clusterctl.diagnose.levels import TWOFOLD, Side, Trial
+from clusterctl.diagnose.levels import TWOFOLD, Pair, Side, Trial
 
 _PATTERN_CHANCE = 0.02
 _SLOT_CHANCE = 0.05  # over all slots; a GPU that is named this way stays unconfirmed
@@ -51,11 +51,11 @@ def by_part(trials: Iterable[Trial]) -> dict[Part, list[Trial]]:
     return dict(index)
 
 
-def islands(trials: Iterable[Trial]) -> dict[str, frozenset[str]]:
+def islands(pairs: Iterable[Pair]) -> dict[str, frozenset[str]]:
     """For each host, those that a chain of these pairs joins it to."""
     joined: dict[str, set[str]] = {}
-    for trial in trials:
-        small, large = sorted((joined.setdefault(host, {host}) for host in trial.sample.pair), key=len)
+    for pair in pairs:
+        small, large = sorted((joined.setdefault(host, {host}) for host in pair), key=len)
         if small is not large:
             large |= small
             joined.update(dict.fromkeys(small, large))
@@ -87,7 +87,7 @@ class Cover:
 
     def outran(self, side: Side, trial: Trial) -> bool:
         """Whether it has run twice as fast. If so it did not set this pace, even if it is slow too."""
-        bar = -math.inf if trial.rating == "failed" else trial.level + TWOFOLD
+        bar = trial.height + TWOFOLD
         return all(self._best.get(part, -math.inf) > bar for part in parts_of(side))
 
     def _pins(self, trial: Trial, part: Part) -> bool:
@@ -127,7 +127,7 @@ class Cover:
             own = (t for t in self._bad[part] if not self._candidates(sides_of(t, part.host)[0]))
             accusers = {host for host in partners(own, part.host) if Part(host) in self._normal}
             if len(accusers) >= max(3, len(partners(self._normal[part], part.host))):
-                island = island or islands(t for t in self._everything if t.rating == "normal")
+                island = island or islands(t.sample.pair for t in self._everything if t.rating == "normal")
                 if accusers & island[part.host]:
                     yield part
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
@@ -25,16 +25,15 @@ from clusterctl.diagnose.levels import (
     Sample,
     Side,
     Trial,
-    ordered,
     rate,
     scatter,
     stands_out,
 )
+from clusterctl.diagnose.rivals import Rivals
 from clusterctl.diagnose.switches import Above, Uplinks, find_uplinks, whole_leaves
 from clusterctl.model.records import Diagnosis, PairRecord, Suspect
 
 _MANY_TIMES = math.log(3)
-_MEETINGS = 3  # with other hosts that are as slow, to show that they do not share a switch
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,29 +56,28 @@ def assess(
 ) -> Assessment:
     """`hosts` adds those that may have no sample. `threshold` is the least loss that counts as slow."""
     names = list(dict.fromkeys([*hosts, *sorted({host for sample in samples for host in sample.pair})]))
-    whole = case = _settle(samples, len(names), threshold)
-    uplinks = find_uplinks(whole.trials, above or {})
+    above = above or {}
+    whole, uplinks = _settle(samples, len(names), threshold, lambda trials: find_uplinks(trials, above))
+    case = whole
     if uplinks.slow or uplinks.notes:
-        case = _settle(uplinks.for_hosts(samples), len(names), threshold)
+        case, _ = _settle(
+            uplinks.for_hosts(samples), len(names), threshold, lambda trials: Uplinks(trials, {})
+        )
     suspects = case.suspects()
     settled = {each.hosts for each in suspects if each.confirmed}
     healthy = case.cleared() - {host for each in suspects if each.kind != "link" for host in each.hosts}
-    joined = islands(case.rated("normal", "middling"))
-    strangers: dict[str, list[str]] = {}
-    if above:
-        suspects = whole_leaves(suspects, healthy, above)
-    else:
-        strangers = _strangers(suspects, whole.trials)
-        untried = _untried_groups(set(names) - healthy, uplinks, whole.trials)
-        # A few slow hosts among very many are unlikely to have a switch to themselves.
-        unmet = {host: others for host, others in strangers.items() if 10 * (len(others) + 1) > len(names)}
-        suspects = [_unless_a_switch(each, unmet | untried, joined) for each in suspects]
-        strangers |= untried
+    joined = islands(trial.sample.pair for trial in case.rated("normal", "middling"))
+    rivals = Rivals(whole.trials, case.trials, above, healthy)
+    for host in sorted(set(names) - healthy - {each.hosts[0] for each in suspects if each.kind != "link"}):
+        rivals.look_at(host)
+    suspects = [rivals.checked(each) for each in whole_leaves(suspects, healthy, above)]
     suspects += uplinks.suspects.values()
     found = _diagnosis(samples, names, suspects, healthy, case, whole)
     notes = (*uplinks.notes, *words.limits(samples, whole.trials, threshold))
+    if not above and any(each.confirmed and each.kind == "host" for each in suspects):
+        notes += (words.NO_FABRIC,)
     found = replace(found, notes=(*found.notes, *notes))
-    return Assessment(found, uplinks, bool(above), joined, strangers, settled)
+    return Assessment(found, uplinks, bool(above), joined, rivals.strangers, settled)
 
 
 def _diagnosis(
@@ -119,71 +117,22 @@ def _diagnosis(
     )
 
 
-def _settle(samples: Sequence[Sample], host_count: int, threshold: float) -> "_Case":
+def _settle(
+    samples: Sequence[Sample],
+    host_count: int,
+    threshold: float,
+    switches: Callable[[Sequence[Trial]], Uplinks],
+) -> tuple["_Case", Uplinks]:
     """Among a few noisy runs the fastest may agree by chance, and make the rest look slow. The scatter
     that such an explanation leaves over gives it away, and the runs are rated again with that noise."""
     noise: dict[Hashable, float] = {}
     for _ in range(5):
         case = _Case(rate(samples, threshold, noise), host_count)
-        if not (wider := case.unforeseen_noise()):
+        uplinks = switches(case.trials)
+        if not (wider := case.unforeseen_noise(uplinks)):
             break
         noise |= wider
-    return case
-
-
-def _strangers(suspects: Sequence[Suspect], trials: Sequence[Trial]) -> dict[str, list[str]]:
-    """Hosts behind one slow uplink are as slow as each other with everyone else, and fast together."""
-    speeds = {each.hosts[0]: 1 - each.slowdown for each in suspects if each.kind == "host"}
-    met = {trial.sample.pair for trial in trials}
-    alike = math.exp(-max((trial.cut for trial in trials), default=0))
-    strangers = {}
-    for host, speed in speeds.items():
-        like = [
-            each
-            for each in speeds
-            if each != host and min(speed, speeds[each]) >= alike * max(speed, speeds[each])
-        ]
-        unmet = [each for each in like if ordered(host, each) not in met]
-        if unmet and len(like) - len(unmet) < _MEETINGS:
-            strangers[host] = unmet
-    return strangers
-
-
-def _untried_groups(
-    hosts: Collection[str], uplinks: Uplinks, trials: Sequence[Trial]
-) -> dict[str, list[str]]:
-    """A slow host may belong to a group that looks like a switch, until it has run with one of them."""
-    groups = list(dict.fromkeys(each[0] for each in uplinks.above.values()))[: 2 * _MEETINGS]
-    met = {trial.sample.pair for trial in trials}
-    untried = {
-        host: [
-            other
-            for group in groups
-            if met.isdisjoint(ordered(host, each) for each in group.hosts)
-            for other in group.hosts
-        ]
-        for host in sorted(hosts)
-        if host not in uplinks.above
-    }
-    return {host: others for host, others in untried.items() if others}
-
-
-def _unless_a_switch(
-    suspect: Suspect, unmet: Mapping[str, Sequence[str]], joined: Mapping[str, frozenset[str]]
-) -> Suspect:
-    """With no fabric known, a suspect is not confirmed while a slow switch would explain its runs too."""
-    first, last = suspect.hosts[0], suspect.hosts[-1]
-    if suspect.kind == "link" and last not in joined.get(first, ()):
-        doubt = words.NOT_JOINED
-    elif suspect.kind == "host" and first in unmet:
-        doubt = words.may_share_a_switch(unmet[first])
-    else:
-        return suspect
-    return (
-        replace(suspect, confirmed=False, evidence=(*suspect.evidence, doubt))
-        if suspect.confirmed
-        else suspect
-    )
+    return case, uplinks
 
 
 def _far_behind(trials: Sequence[Trial]) -> list[Trial]:
@@ -257,7 +206,7 @@ class _Case:
     def rated(self, *ratings: str) -> list[Trial]:
         return [trial for trial in self.trials if trial.rating in ratings]
 
-    def unforeseen_noise(self) -> dict[Hashable, float]:
+    def unforeseen_noise(self, uplinks: Uplinks) -> dict[Hashable, float]:
         """By kind of run, the scatter that this explanation leaves, where it is more than was assumed."""
         cause: dict[Trial, Hashable] = dict.fromkeys((*self._good, *self.passing), "none")
         for finding in self._findings:
@@ -267,7 +216,8 @@ class _Case:
         levels: dict[Hashable, dict[Hashable, list[float]]] = defaultdict(lambda: defaultdict(list))
         assumed = {}
         for trial in self.rated("normal", "middling", "slow"):
-            levels[trial.sample.like][cause.get(trial, trial.sample.pair)].append(trial.level)
+            pair = trial.sample.pair
+            levels[trial.sample.like][cause.get(trial, pair), uplinks.cause(pair)].append(trial.level)
             assumed[trial.sample.like] = trial.noise
         left = {like: scatter(groups.values()) for like, groups in levels.items()}
         return {like: found for like, found in left.items() if found > 1.1 * assumed[like]}

@@ -65,6 +65,11 @@ class Trial:
     noise: float = 0.0  # the deviation between like runs that the cut allows for
 
     @property
+    def height(self) -> float:
+        """Its level, with a failure below every other."""
+        return -math.inf if self.rating == "failed" else self.level
+
+    @property
     def loss(self) -> float:
         return 1.0 if self.rating == "failed" else -math.expm1(self.level)
 

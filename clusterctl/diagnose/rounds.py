@@ -146,16 +146,16 @@ class _Round:
                 self._take(first, second)
         if doubtful and self._needs_controls():
             self._pair_up(self._free_healthy(), 1)
+        if self._found.rounds > USUAL_ROUNDS:  # or retests that decide nothing keep the strangers busy
+            self._meet_strangers()
         for host in doubtful:
             self._pair(host, [each for each in self._free_strangers(host) if each in self._healthy])
             self._pair(host, self._witnesses(host))
         # With too few good partners to go round, two doubtful hosts may yet clear each other.
         self._pair_up([host for host in doubtful if host in self._found.undecided], None, repeats=2)
-        strangers = self._state.strangers
-        for host in sorted(strangers, key=lambda host: -len(strangers[host])):
-            self._pair(host, self._free_strangers(host))
+        self._meet_strangers()
         self._cross(uplinks := self._open_uplinks())
-        self.asks_of_switches = bool(strangers or uplinks)
+        self.asks_of_switches = bool(self._state.strangers or uplinks)
         if (opening := self._opening()) or self.pairs:
             for host in sorted(self._blamed):
                 self._pair(host, self._free_healthy())
@@ -169,6 +169,11 @@ class _Round:
             partners = min(size - 1, USUAL_ROUNDS) - size % 2
             return any(len(self._met[host]) < partners for host in self._place)
         return rounds < (1 if size == 2 else 3 if size <= _SMALL_GROUP else 2)
+
+    def _meet_strangers(self) -> None:
+        strangers = self._state.strangers
+        for host in sorted(strangers, key=lambda host: -len(strangers[host])):
+            self._pair(host, self._free_strangers(host))
 
     def _free_strangers(self, host: str) -> list[str]:
         return [other for other in self._state.strangers.get(host, ()) if other in self._free]
@@ -290,6 +295,9 @@ class _Round:
             island = self._joined[island]
         return island
 
+    def _has_neighbours(self, host: str) -> bool:
+        return any(len(leaf.hosts) > 1 for leaf in self._above.get(host, ())[:1])
+
     def _behind_slow(self, host: str) -> bool:
         return not self._state.uplinks.slow.isdisjoint(self._above.get(host, ()))
 
@@ -306,7 +314,8 @@ class _Round:
                 by_leaf[self._above.get(host, ())[:1] if self._known else ()].append(host)
         stop = math.inf if most is None else len(self.pairs) + most
         alone = [waiting.pop() for waiting in by_leaf.values() if len(waiting) == 1 and self._known]
-        for waiting in [*by_leaf.values(), [host for host in alone if host not in self._healthy]]:
+        alone = [host for host in alone if host not in self._healthy or not self._has_neighbours(host)]
+        for waiting in [*by_leaf.values(), alone]:
             while waiting and len(self.pairs) < stop:
                 if partner := self._pair(waiting.pop(0), waiting[:_NEARBY], repeats):
                     waiting.remove(partner)

@@ -87,7 +87,7 @@ def find_uplinks(trials: Sequence[Trial], above: Above) -> Uplinks:
         return Uplinks(trials, above)
     guesses = [Uplinks(trials, {})]
     for fast in _fast_runs(trials):
-        groups = {each for each in islands(fast).values() if len(each) > 1}
+        groups = {each for each in islands(trial.sample.pair for trial in fast).values() if len(each) > 1}
         found = [HostGroup(tuple(sorted(each, key=natural_order))) for each in sorted(groups, key=min)]
         if len(found) > 1:
             guesses.append(Uplinks(trials, {host: (group,) for group in found for host in group.hosts}))
@@ -101,10 +101,6 @@ def _fast_runs(trials: Sequence[Trial]) -> Iterator[list[Trial]]:
     gaps = [(fast.level - slow.level, index) for index, (fast, slow) in enumerate(pairwise(ran), 1)]
     yield from (ran[:index] for gap, index in sorted(gaps, reverse=True)[:3] if gap > TWOFOLD)
     yield [each for each in ran if each.rating != "slow"]
-
-
-def _level(trial: Trial) -> float:
-    return -math.inf if trial.rating == "failed" else trial.level
 
 
 class Uplinks:
@@ -122,7 +118,7 @@ class Uplinks:
         self._trials = self._rated_by_distance(trials) if above else []
         for trial in self._trials:
             for part in (*trial.sample.pair, *self._crossed[trial.sample.pair]):
-                self._best[part] = max(self._best[part], _level(trial))
+                self._best[part] = max(self._best[part], trial.height)
                 self.cleared.update([part] * (trial.rating == "normal"))
         self._blame()
 
@@ -137,6 +133,13 @@ class Uplinks:
                     replace(each, like=(each.like, len(route))) if len(route) in self._apart else each
                 )
         return kept
+
+    def cause(self, pair: Pair) -> Hashable:
+        """Equal for pairs that the switches slow alike, and None where they do not."""
+        route = crossed(self.above, pair)
+        if slow := self.slow.intersection(route):
+            return frozenset(slow), frozenset(pair) - self.cleared
+        return len(route) if len(route) in self._apart else None
 
     def _rated_by_distance(self, trials: Sequence[Trial]) -> list[Trial]:
         """More hops or oversubscription slow every crossing alike. Up to half is taken for the design."""
@@ -170,7 +173,7 @@ class Uplinks:
         return sorted(fold(group.hosts) for group in groups if group.switch is None)
 
     def _outran(self, part: Hashable, trial: Trial) -> bool:
-        return part in self.cleared or self._best[part] > _level(trial) + TWOFOLD
+        return part in self.cleared or self._best[part] > trial.height + TWOFOLD
 
     def _blame(self) -> None:
         against: dict[Trial, list[HostGroup]] = {}  # runs that no host explains, and the uplinks that could
@@ -228,7 +231,7 @@ class Uplinks:
         outside = [host for trial in trials for host in trial.sample.pair if host not in inside]
         if len({self.above.get(host, (host,))[0] for host in outside}) < 2:
             return words.ONE_LEAF
-        if fmean(map(_level, trials)) > -trials[0].cut:
+        if fmean(trial.height for trial in trials) > -trials[0].cut:
             return words.NEAR_THRESHOLD
         return None if self._stand_out(trials) else words.WITHIN_SCATTER
 

@@ -16,7 +16,8 @@ WITHIN_SCATTER = "With so few runs, the loss could be noise."
 NEAR_THRESHOLD = "Some of its runs are above the threshold, and some below."
 NOTHING_PASSED = "No pair ran normally, so the fault may be in the job."
 ONE_LEAF = "It was tested against only one other leaf."
-NOT_JOINED = "unconfirmed: No chain of fast pairs joins these hosts, so a switch between them could be slow."
+NOT_JOINED = "No chain of fast pairs joins these hosts, so a switch between them could be slow."
+NO_FABRIC = "no fabric is known: if a slow host is the only working one on its switch, check that switch too"
 _SHOWN = 4
 
 
@@ -63,7 +64,20 @@ def same_slot(slot: str, hosts: int) -> str:
 
 
 def may_share_a_switch(others: Sequence[str]) -> str:
-    return f"unconfirmed: It has not run with {fold(others)}. They could share a slow switch."
+    return f"It has not run with {fold(others)}. They could share a slow switch."
+
+
+def faster_within(others: Collection[str]) -> str:
+    return f"It ran faster with {fold(others)}. They could share a slow switch."
+
+
+def as_slow(pairs: Collection[Sequence[str]]) -> str:
+    which = listed(sorted(map(named, pairs)))
+    return f"Pairs of healthy hosts are as slow ({which}). Look at the switches."
+
+
+def all_crossed(switch: str | None) -> str:
+    return f"Each of its slow runs crossed the uplinks of {switch}, which could be slow instead."
 
 
 def host_or_leaf(switch: str | None) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.diagnose.simulation import blame_trials, mixed_trials
+from tests.diagnose.simulation import blame_trials, mixed_trials, small_trials
 
 
 def main(trials=120):
@@ -24,6 +24,13 @@ def main(trials=120):
     print(f"  {right:.2%} named as the right kind in five rounds")
     print(f"  a healthy part confirmed in {wrong:.1%} of trials")
     print(f"  target at least 99% and under 1%: {'met' if right >= 0.99 and wrong < 0.01 else 'MISSED'}")
+    print(f"simulated, {5 * trials} clusters of 2 to 24 hosts: those in which a healthy part is confirmed")
+    for known in (True, False):
+        counts = small_trials(range(5 * trials), known)
+        print(
+            f"  fabric {'known' if known else 'unknown'}: {counts['alone']} where it is the only working "
+            f"host of its leaf, and {counts['other']} others"
+        )
 
 
 if __name__ == "__main__":

@@ -140,6 +140,33 @@ def mixed_trials(trials):
     return right / total, wrong / trials
 
 
+def small_cluster(seed):
+    """Two to six leaves of one to four hosts, with up to two slow uplinks and two slow hosts. In a quarter
+    of them every crossing is 30% slower by design."""
+    draw = random.Random(seed)
+    leaves, size = draw.randint(2, 6), draw.randint(1, 4)
+    speeds = {}
+    for kind, count in (("leaf", leaves), ("h", leaves * size)):
+        slow = draw.sample(range(count), draw.choice([0, 1, 1, 2]))
+        speeds |= {f"{kind}{number}": draw.uniform(0.1, 0.7) for number in slow}
+    return Leaves(leaves, size, speeds, shuffled=True, seed=seed, across=draw.choice([1, 1, 1, 0.7]))
+
+
+def small_trials(seeds, known):
+    """How many small clusters have a healthy part confirmed. "alone": each such part is the only working
+    host of its leaf, so that no run tells it from an uplink. "other": any other."""
+    counts = Counter()
+    for fabric in map(small_cluster, seeds):
+        working = [host for host in fabric.hosts if host not in fabric.speeds]
+        company = Counter(fabric.labels[host]["leaf"] for host in working)
+        alone = {host for host in working if company[fabric.labels[host]["leaf"]] == 1}
+        found = fabric.diagnose(above=fabric.above if known else None)
+        named = {each.device or " ".join(each.hosts) for each in found.suspects if each.confirmed}
+        if wrong := named - set(fabric.speeds):
+            counts["alone" if wrong <= alone else "other"] += 1
+    return counts
+
+
 class Landscape:
     """Algorithms, protocols and channel counts, each with a latency and a bandwidth drawn anew for every
     seed. The defaults choose by size from a model of these that is off by about a fifth."""

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.diagnose.simulation import Leaves, mixed_trials
+from clusterctl.diagnose.words import NO_FABRIC
+from tests.diagnose.simulation import Leaves, mixed_trials, small_trials
 
 
 def suspects(found):
@@ -84,3 +85,21 @@ def test_groups_that_differ_inside_are_still_groups():
 
 def test_with_no_fabric_known_a_slow_host_is_told_from_a_switch():
     assert suspects(Leaves(4, 3, {"leaf1": 0.2, "h10": 0.5}).diagnose()) == {"host h10", "switch h3,h4,h5?"}
+
+
+def test_small_clusters_confirm_no_part_that_a_run_could_clear():
+    assert not small_trials(range(80), known=True)
+    assert not small_trials(range(80), known=False)["other"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_slow_host_behind_a_slow_uplink_does_not_split_its_group(seed):
+    fabric = Leaves(3, 3, {"leaf2": 0.15, "h6": 0.43}, seed=seed)
+    assert {each for each in suspects(fabric.diagnose()) if not each.endswith("?")} <= {"host h6"}
+
+
+def test_with_no_fabric_known_a_confirmed_host_comes_with_a_warning():
+    fabric = Leaves(3, 3, {"h4": 0.4})
+    blind, known = fabric.diagnose(), fabric.diagnose(above=fabric.above)
+    assert suspects(blind) == suspects(known) == {"host h4"}
+    assert (NO_FABRIC in blind.notes, NO_FABRIC in known.notes) == (True, False)
