@@ -243,9 +243,6 @@ class Runner(Protocol):
     def run_id(self) -> str: ...
 
     @property
-    def playbook_name(self) -> str: ...
-
-    @property
     def force(self) -> bool:
         """The user passed --force."""
 

@@ -1,6 +1,7 @@
 """Host selections as people write them: names, ranges, labels and hostfiles."""
 
 import csv
+import itertools
 import operator
 import os
 import re
@@ -20,10 +21,12 @@ _UNEQUAL = re.compile(r"(?<![^\s,])([^\s,!=]+)!=([^\s,!]*)")  # rack!=a is !rack
 _HOSTFILE_LINE = re.compile(r"(?:[\w.-]+@)?(?P<hosts>[^\s:=]+)(?::(?P<slots>[0-9]{1,9}))?(?P<rest>(?:\s.*)?)")
 _OPTION = re.compile(r"\s+(?:([\w-]+)\s*=\s*(\S+)|([0-9]{1,9})(?!\S))")
 _SECTION = re.compile(r"\[\s*[A-Za-z_][\w.-]*(?::(\w+))?\s*\]")
+_PROMPT = re.compile(r"(?:\(\S+\) )?(?:\[[\w.-]+@[^\]]*\]|[\w.-]+@[\w.-]+:[~/][^\s$#]*)?[$#](?: |$)")
 _HOST_COLUMNS = (
     "hostname",
     "hostnames",
     "nodename",
+    "nodelist",
     "host",
     "hosts",
     "node",
@@ -31,9 +34,11 @@ _HOST_COLUMNS = (
     "name",
     "fqdn",
     "server",
+    "machine",
     "ip",
 )
 _SLOT_COLUMNS = ("slots", "gpus", "count", "cpu")
+_LINE_HINT = "write one host a line, as in 'gpu01 slots=8', or give a table the header 'hostname,slots'"
 _MAX_LINE_CHARS = 1 << 20
 
 
@@ -113,13 +118,14 @@ def _read_hostfile(path: Path) -> dict[str, int]:
     lines = {
         number: line
         for number, whole in enumerate(text.split("\n"), 1)
-        if (line := whole.partition("#")[0].strip(" ")).strip(',;"\t ').strip()
+        if (line := whole.partition("#")[0].strip(" ")).strip(',;"\t |:+=-').strip()
+        and not _PROMPT.match(whole)
         and not line.startswith(("\x1a", "```"))
     }
     ansible = any(_SECTION.fullmatch(line) or " ansible_" in line for line in lines.values())
     slots: dict[str, int] = {}
     listed = 0
-    for number, hosts, count in (_ansible_entries if ansible else _entries)(lines):
+    for number, hosts, count in _ansible_entries(lines) if ansible else _entries(lines, path):
         try:
             if len(hosts) > _MAX_LINE_CHARS:
                 raise InputError(f"the line passes the limit of {_MAX_LINE_CHARS} characters")
@@ -147,21 +153,31 @@ def _ansible_entries(lines: Mapping[int, str]) -> Iterator[tuple[int, str, str]]
         if section := _SECTION.fullmatch(line.strip()):
             of_hosts = section[1] not in ("vars", "children")
         elif of_hosts and not line.startswith(";"):
-            hosts = re.sub(r"\[([0-9]+):([0-9]+)\]", r"[\1-\2]", line.split()[0])
+            hosts = re.sub(r"\[([0-9]+):([0-9]+)(?::([0-9]+))?\]", _as_range, line.split()[0])
             slots = re.search(r"\sslots=(\S+)", line)
             yield number, re.sub(r":[0-9]+$", "", hosts), slots[1] if slots else ""
 
 
-def _entries(lines: Mapping[int, str]) -> Iterator[tuple[int, str, str]]:
+def _as_range(ansible: re.Match[str]) -> str:
+    return f"[{ansible[1]}-{ansible[2]}/{ansible[3] or 1}]"
+
+
+def _entries(lines: Mapping[int, str], path: Path) -> Iterator[tuple[int, str, str]]:
     """Each line whole, or under a header its host and slots cells. What is above a header is a title."""
-    for place, (start, header) in enumerate(list(lines.items())[:10]):
+    first = list(itertools.islice(lines.items(), 11))
+    for place, (start, header) in enumerate(first[:10]):
         separator = next((each for each in "\t;,|" if each in header), " ")
         columns = [re.sub(r"[\s_-]", "", cell).lower() for cell in _cells(header, separator)]
         host = next((columns.index(name) for name in _HOST_COLUMNS if name in columns), None)
         if host is None or "=" in header or any(cell[-1:].isdigit() for cell in columns):
             continue
-        if len(columns) == 1 and (place or columns[0] in ("host", "node", "server")):  # a host's real name
+        if len(columns) == 1 and (
+            place or columns[0] in ("host", "node", "server", "machine")
+        ):  # a host's real name
             continue
+        below = first[place + 1][1] if first[place + 1 :] else header
+        if separator == " " and len(columns) > 1 and ("=" in below or len(below.split()) < 2):
+            continue  # a title, such as "GPU nodes"
         slots = next((columns.index(name) for name in _SLOT_COLUMNS if name in columns), None)
         for number, line in lines.items():
             if number > start and line != header:
@@ -169,8 +185,29 @@ def _entries(lines: Mapping[int, str]) -> Iterator[tuple[int, str, str]]:
                 if cells[host].lower() not in ("total", "sum"):
                     yield number, cells[host], "" if slots is None else cells[slots].removesuffix(".0") or "0"
         return
-    for number, line in lines.items():
-        yield number, re.sub(r"^([^,;]+)[,;]\s*([0-9]+)[,;]*$", r"\1 \2", line.replace('"', "").strip()), ""
+    rows = {
+        number: re.sub(r"^([^,;]+)[,;]\s*([0-9]+)[,;]*$", r"\1 \2", line.replace('"', "").strip())
+        for number, line in lines.items()
+        if number != first[0][0] or not _is_title(line)
+    }
+    if _is_table(list(rows.values())[:10]):
+        raise InputError(
+            "this table has no header that names its column of hosts", where=str(path), hint=_LINE_HINT
+        )
+    yield from ((number, row, "") for number, row in rows.items())
+
+
+def _is_title(line: str) -> bool:
+    """Plain words about hosts, such as "GPU nodes in rack A"."""
+    words = line.lower().rstrip(":").split()
+    return len(words) > 1 and all(map(str.isalpha, words)) and bool({"hosts", "nodes"} & {*words})
+
+
+def _is_table(rows: Sequence[str]) -> bool:
+    """Rows such as "gpu01,10.0.0.1" or "gpu01,spare", whose cells are not all hosts."""
+    cells = [[cell.strip() for cell in row.split(",")] for row in rows if "[" not in row]
+    kinds = [[(cell[:1].isdigit(), any(map(str.isdigit, cell))) for cell in row if cell] for row in cells]
+    return len(cells) == len(rows) > 1 and kinds[-1] == kinds[-2] and len(set(kinds[-1])) > 1
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -183,7 +220,7 @@ def _hostfile_line(line: str, count: str) -> tuple[list[str], int]:
     match = _HOSTFILE_LINE.fullmatch(line)
     terms = _TERM.findall(match["hosts"]) if match else []
     if not match or _OPTION.sub("", match["rest"]) or any(term.isdigit() for term in terms):
-        hint = "write one host a line, as in 'gpu01 slots=8', or give a table the header 'hostname,slots'"
+        hint = _LINE_HINT
         if line.endswith(":"):
             hint = "a YAML inventory is not read; use the INI form, or one host a line"
         raise InputError(f"cannot read '{line[:80]}'" if line else "this row has no host name", hint=hint)

@@ -24,7 +24,6 @@ class Execution:
     fleet: Fleet
     store: Store
     run_id: str
-    playbook_name: str
     listener: Listener
     secrets: Secrets
     cancel: threading.Event

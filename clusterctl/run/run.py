@@ -239,7 +239,7 @@ def open_run(
         secrets = known_secrets(playbook) if playbook else Secrets(os.environ)
         cancel = threading.Event()
         execution = Execution(
-            fleet, store, record.id, record.name, listener, secrets, cancel, options.force, options.wait_s
+            fleet, store, record.id, listener, secrets, cancel, options.force, options.wait_s
         )
         run = Run(record, playbook, options, inventory, execution)
         signals.callback(run.protect_the_report)

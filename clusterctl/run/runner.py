@@ -52,7 +52,6 @@ class CellRunner:
         self.fleet = execution.fleet
         self.store = execution.store
         self.run_id = execution.run_id
-        self.playbook_name = execution.playbook_name
         self.force = execution.force
         self.records = execution.steps
         self.cancel = around.cancel

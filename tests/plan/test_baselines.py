@@ -60,3 +60,16 @@ def test_cells_that_an_older_store_merged_give_a_baseline_to_the_last_alone(foun
     figures, warnings = found("steps: [{name: ring, matrix: {pass: [forward, backward]}, run: [x]}]", *steps)
     assert figures == [None, 2]
     assert "matched by its place" in warnings[1][0]
+
+
+def test_a_benchmark_is_judged_against_the_baseline_of_its_hidden_cell(tmp_path):
+    step = Secrets().scrub(measured("ring", {"auth": "kerberos"}, 7))
+    assert "kerberos" not in repr(step)
+    run = RunRecord("r1", "playbook", "apply", "ok", 1, 2, steps=(step,))
+    bench = "{tool: mpi, expect: {busbw: {min: 95% of the baseline}}}"
+    path = write(tmp_path, f"steps: [{{name: ring, matrix: {{auth: [kerberos, munged]}}, bench: {bench}}}]")
+    with Store() as store:
+        store.add(run)
+        store.change_baselines(save=baselines.candidates(run, {0: step}, "default")[0])
+        cells = Planner(load(path), OfflineInventory(), "r2", store=store).plan().cells
+    assert [cell.action.baseline for cell in cells] == [step.result, None]

@@ -116,8 +116,18 @@ def test_offline_names(tmp_path, hosts, planned):
         "hostname\n" + "gpu01\n" * 8 + "gpu02\n" * 4,
         "; site\n[gpus]\ngpu01:2222 ansible_user=me slots=8\ngpu[02:02] slots=4\n[big]\ngpu01\n"
         "[gpus:vars]\nansible_port=22\n[all:children]\ngpus\n",
+        "[g]\ngpu[01:02:2] slots=8\ngpu02 slots=4\n",
+        "$ kubectl get nodes\nNAME STATUS GPUS AGE\ngpu01 Ready 8 3d\ngpu02 Ready 4 3d\n",
+        "(base) root@head:~# cat hosts\ngpu01:8\ngpu02:4\n[me@head ~]$\n",
+        "Hosts in rack A\ngpu01 slots=8\ngpu02 slots=4\n",
+        "Hosts in rack A\nmachine,slots\ngpu01,8\ngpu02,4\n",
+        "| host | slots |\n|:--|--:|\n| gpu01 | 8 |\n| gpu02 | 4 |\n",
+        "NODELIST NODES GPUS\ngpu01 1 8\ngpu02 1 4\n",
     ],
-    ids=["csv", "spreadsheet", "tabs", "columns", "no header", "one column", "ansible"],
+    ids=[
+        *("csv", "spreadsheet", "tabs", "columns", "no header", "one column", "ansible", "stride"),
+        *("kubectl", "prompts", "title", "title and header", "markdown", "sinfo"),
+    ],
 )
 def test_hostfiles_from_other_tools(tmp_path, text):
     (tmp_path / "h").write_text(text)
@@ -169,6 +179,8 @@ def test_hostfile(tmp_path, encoding, newline, selector):
         ("a b\n", ":1: cannot read"),
         ("# none\n", "names no host"),
         ("-oX\n", ":1:"),
+        ("gpu01,192.0.2.1\ngpu02,192.0.2.2\n", "has no header"),
+        ("box,role\ngpu01,spare\ngpu02,train\n", "has no header"),
         ("gpu01,a,8\n", ":1: cannot read"),
         ("hostname,slots\n,8\n", ":2: this row has no host name"),
         ("all:\n  hosts:\n    gpu01:\n", "a YAML inventory is not read"),

@@ -41,9 +41,7 @@ def play(agents, tmp_path):
         inventory = LiveInventory(fleet, hosts and parse_hosts(hosts), skip_unreachable=skip_unreachable)
         with Store() as store:
             secrets = known_secrets(playbook)
-            execution = Execution(
-                fleet, store, record.id, record.name, heard, secrets, cancel or threading.Event()
-            )
+            execution = Execution(fleet, store, record.id, heard, secrets, cancel or threading.Event())
             with Run(record, playbook, Options(), inventory, execution) as run:
                 plan = run.planner.plan()
                 run.run(plan.cells)
