@@ -59,7 +59,7 @@ class Attached:
 
 @contextlib.contextmanager
 def open_fleet(address: str | None, *, run_id: str, purpose: str = "") -> Iterator[Fleet]:
-    with connect(address) as cluster:
+    with connect(address, run_id) as cluster:
         from clusterctl.fleet.ray.actor import Actors
 
         with contextlib.closing(Fleet(cluster, Actors(cluster), run_id, purpose)) as fleet:

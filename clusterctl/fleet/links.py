@@ -23,6 +23,7 @@ T = TypeVar("T")
 CANCEL_CHECK_S = 0.25  # a threading.Event cannot be waited for together with something else
 GROUP_SIZE = 64  # hosts whose leases one call renews
 FEW_HOSTS = 8  # so few are renewed directly
+_CHECK_S = 60.0
 _MOST_REASONS = 8
 
 Transport = Callable[..., Future[Any]]  # its future raises ConnectionError when the agent is gone
@@ -40,6 +41,7 @@ class Link:
         self.lost: str | None = None
         self.refused = False  # lost by an answer, not by silence
         self.expired = False  # lost through our own silence
+        self.answered_at = time.monotonic()  # to a call of ours, not a relay's
         self._transport = transport
         self._lock = threading.Lock()
         self._pending: set[Future[Any]] = set()
@@ -62,10 +64,12 @@ class Link:
         sent.add_done_callback(lambda done: self._settle(answer, done))
         return answer
 
+    @property
+    def renewing(self) -> bool:
+        return bool(self._renewal and not self._renewal.done())
+
     def renew(self, lease_s: float, others: "list[Link]") -> None:
-        """Renew this lease, and through this host's agent those of `others`. One call at a time."""
-        if self._renewal and not self._renewal.done():
-            return
+        """Renew this lease, and through this host's agent those of `others`."""
         for link in (self, *others):
             link.lease_s = lease_s
 
@@ -109,6 +113,7 @@ class Link:
             self.lose(str(value))
             return
         self.silence.heard()
+        self.answered_at = time.monotonic()
         with self._lock:
             if answer not in self._pending:
                 return
@@ -171,17 +176,22 @@ class Heartbeat:
             link.silence.close()
 
     def _renew(self, links: list[Link]) -> None:
-        """One call for each group. A host that missed a beat gets its own, in case its relay has failed."""
         size = GROUP_SIZE if len(links) > FEW_HOSTS else 1
         for start in range(0, len(links), size):
-            answering = []
-            for link in links[start : start + size]:
-                if link.silence.seconds < 2 * BEAT_S:
-                    answering.append(link)
-                else:
-                    link.renew(self.lease_s, [])
-            if answering:
-                answering[0].renew(self.lease_s, answering[1:])
+            if free := [link for link in links[start : start + size] if not link.renewing]:
+                self._renew_group(free)
+
+    def _renew_group(self, links: list[Link]) -> None:
+        """One call, to a host that has answered its last: no dead relay or backlog of answers holds it up."""
+        relay = min(links, key=lambda link: link.silence.seconds > BEAT_S)
+        others = [link for link in links if link is not relay]
+        relay.renew(self.lease_s, others)
+        # Not sooner, since a thousand such calls would add to a backlog.
+        silent = [link for link in others if link.silence.seconds >= min(self.lease_s, LEASE_S) / 2]
+        # A relay may reach a host that we no longer do, whose job we would wait for without end.
+        unchecked = [link for link in others if time.monotonic() - link.answered_at > _CHECK_S]
+        for link in silent or unchecked[:1]:
+            link.renew(self.lease_s, [])
 
     def _watch_head(self) -> None:
         failing_since = None

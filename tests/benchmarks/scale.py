@@ -112,16 +112,17 @@ def main(hold_s):
     with Bed(1) as bed:
         bed.up()
 
+        held = apply(bed, MANY, [{"run": ["sleep", str(hold_s)]}], hold_s)
+        print(f"a job of {hold_s} s on {MANY} simulated hosts: no lease ran out")
+        print(f"  the controller: {held['core_percent']:.1f}% of a core{verdict(held['core_percent'], 10)}")
+        print(f"  {held['calls_per_s']:.1f} calls a second; {held['mb']:.0f} MB{verdict(held['mb'], 500)}")
+
         no_op = [{"run": ["true"]}]
         turns = {f"{count} hosts": functools.partial(apply, bed, count, no_op) for count in (MANY, FEW)}
         samples = interleaved(turns, rounds=3)
         for title, figure in _NO_OP_FIGURES.items():
             chosen = {name: [each[figure] for each in found] for name, found in samples.items()}
             report(title, chosen, {f"{FEW} hosts": 10})
-        held = apply(bed, MANY, [{"run": ["sleep", str(hold_s)]}], hold_s)
-        print(f"a job of {hold_s} s on {MANY} simulated hosts: no lease ran out")
-        print(f"  the controller: {held['core_percent']:.1f}% of a core{verdict(held['core_percent'], 10)}")
-        print(f"  {held['calls_per_s']:.1f} calls a second; {held['mb']:.0f} MB{verdict(held['mb'], 500)}")
 
 
 if __name__ == "__main__":

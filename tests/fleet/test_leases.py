@@ -55,10 +55,31 @@ def test_one_call_renews_many_hosts_and_a_silent_relay_costs_only_its_own(agents
         fleet.attach([name])
     wait_until(lambda: renewals["a"] >= 4)
     assert +renewals == {"a": renewals["a"]}
-    silent.add("a")
+    silent.update("ad")  # the other agents still reach both
+    monkeypatch.setattr(links, "_CHECK_S", 5)
     outcome = run(fleet, *["sleep 8"] * 4, hosts="abcd", lease_s=5).outcome
-    assert [each.ok for each in outcome.exits] == [False, True, True, True]
-    assert renewals["b"] > renewals["c"] > 0  # b took a's place
+    assert [each.ok for each in outcome.exits] == [False, True, True, False]
+    assert renewals["b"] > renewals["c"]  # b took a's place
+
+
+def test_renewals_go_out_while_answers_are_late_and_then_reach_each_host_directly():
+    calls = []
+
+    def link(number):
+        def send(method, lease, lease_s, others):
+            calls.append((number, len(others)))
+            return Future()
+
+        return links.Link(f"h{number}", "", send, "", network.Silence(None))
+
+    heartbeat, hosts = links.Heartbeat(), [link(number) for number in range(128)]
+    heartbeat.stop()
+    for seconds in range(1, 5):
+        for each in hosts:
+            each.silence.seconds = seconds
+        heartbeat._renew(hosts)
+    assert calls[:6] == [(0, 63), (64, 63), (1, 62), (65, 62), (2, 61), (66, 61)]
+    assert sorted(number for number, _ in calls) == list(range(128))
 
 
 def holding(bed, **keys):

@@ -32,10 +32,10 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def connect(address: str | None) -> Iterator[Cluster]:
+def connect(address: str | None, run_id: str = "") -> Iterator[Cluster]:
     chosen = choose_address(address)
     nodes = 0 if chosen else slurm.allocation()
-    with _attached(chosen) if chosen else _in_slurm_job(nodes) if nodes else _embedded() as cluster:
+    with _attached(chosen) if chosen else _in_slurm_job(nodes, run_id) if nodes else _embedded() as cluster:
         yield cluster
 
 
@@ -103,7 +103,7 @@ def _embedded() -> Iterator[Cluster]:
 
 
 @contextlib.contextmanager
-def _in_slurm_job(count: int) -> Iterator[Cluster]:
+def _in_slurm_job(count: int, run_id: str) -> Iterator[Cluster]:
     """The head's own raylet takes no work: this host may be a login node, or have only part of the job."""
     token = secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
@@ -115,7 +115,7 @@ def _in_slurm_job(count: int) -> Iterator[Cluster]:
         stack.enter_context(client.loaded(token))
         address = node.await_gcs()
         head = node.start_raylet(address)
-        step.join(address, token)
+        step.join(address, token, run_id)
         own, *others = sorted(head.nodes(), key=lambda each: not each.is_head_node)
         stack.enter_context(client.driver(address, own, code_path=[str(client.PACKAGE.parent)]))
         yield Cluster(False, address, members.latest(others))
