@@ -20,10 +20,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from functools import partial
 
-    from clusterctl.node import gpu_libraries, rendezvous, sweep
+    from clusterctl.node import gpu_libraries, gpu_runtimes, rendezvous, sweep
 else:
     sys.path.insert(0, os.path.dirname(__file__))
     import gpu_libraries
+    import gpu_runtimes
     import rendezvous
     import sweep
 
@@ -164,9 +165,9 @@ class NcclWorker(sweep.Worker):
         """Upload a few periods, then double them on the device."""
         start = period * min(64, size // len(period) + 1)
         if done := min(size, len(start)):
-            self.runtime.copy(address, start, done, gpu_libraries.TO_DEVICE)
+            self.runtime.copy(address, start, done, gpu_runtimes.TO_DEVICE)
         while done < size:
-            self.runtime.copy(address + done, address, min(done, size - done), gpu_libraries.ON_DEVICE)
+            self.runtime.copy(address + done, address, min(done, size - done), gpu_runtimes.ON_DEVICE)
             done *= 2
 
     def _wrong(self, address: int, size: int, period: bytes, most: int) -> int:
@@ -175,7 +176,7 @@ class NcclWorker(sweep.Worker):
             if wrong >= most:
                 break
             length = min(step, size - at)
-            self.runtime.copy(got, address + at, length, gpu_libraries.TO_HOST)
+            self.runtime.copy(got, address + at, length, gpu_runtimes.TO_HOST)
             # It is right if it starts with the period and then repeats itself.
             first = min(length, len(period))
             if memcmp(got, period, first) or memcmp(got, got + first, length - first):
@@ -200,13 +201,17 @@ def main() -> int:
     flags.add_argument("--library", help="the library's file or folder")
     flags.add_argument("--find", action="store_true", help="only load the libraries, and print the path")
     flags.add_argument(
-        "-T", dest="timeout_s", type=float, default=rendezvous.TIMEOUT_S, help="seconds for a wait"
+        "-T",
+        dest="timeout_s",
+        type=rendezvous.seconds,
+        default=rendezvous.TIMEOUT_S,
+        help="seconds for a wait",
     )
     asked = flags.parse_args()
     if asked.find:
         try:
             print("loaded", load(asked.device, asked.library).path)
-        except gpu_libraries.LibraryError as error:
+        except gpu_runtimes.LibraryError as error:
             sys.exit(str(error))
         return 0
     peers, context = rendezvous.Rendezvous(asked.timeout_s, ADVICE), ""
@@ -216,7 +221,7 @@ def main() -> int:
         worker.connect()
         status = worker.run()
         worker.close()
-    except (gpu_libraries.LibraryError, sweep.BenchError) as error:
+    except (gpu_runtimes.LibraryError, sweep.BenchError) as error:
         peers.fail(f"{error}{context}")
     return status
 

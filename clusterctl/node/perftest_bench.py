@@ -161,7 +161,7 @@ def main() -> int:
     flags.add_argument("--program", default="ib_write_bw")
     flags.add_argument("--device", choices=("cuda", "rocm", "cpu"), default="cpu", help="the memory to use")
     flags.add_argument("--hidden-gpus", action="store_true", help="each rank is shown its own GPU alone")
-    flags.add_argument("-T", dest="timeout_s", type=float, default=rendezvous.TIMEOUT_S)
+    flags.add_argument("-T", dest="timeout_s", type=rendezvous.seconds, default=rendezvous.TIMEOUT_S)
     flags.set_defaults(dtype="uint8", iters=1000)
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     asked = flags.parse_args(sys.argv[1:split])

@@ -5,6 +5,7 @@ Every rank connects to rank 0 at MASTER_ADDR:MASTER_PORT, and they exchange line
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import os
@@ -21,9 +22,17 @@ if TYPE_CHECKING:
 
 HOSTS_VARIABLE = "CLUSTERCTL_RANK_HOSTS"  # for rank 0: a JSON object of each host's number of ranks
 TIMEOUT_S = 120.0  # for any one wait
+MOST_TIMEOUT_S = 1_000_000
 ROLL_CALL_S = 4.0  # after a deadline, rank 0 waits this long to hear where the others are
 _POLL_S = 0.25
 _LINE_BYTES = 4096  # of the first line, before we know who sends it
+
+
+def seconds(text: str) -> float:
+    """The value of -T. A larger one would overflow the timers that end a stuck rank."""
+    if not 0 < float(text) <= MOST_TIMEOUT_S:
+        raise argparse.ArgumentTypeError(f"give more than 0 and at most {MOST_TIMEOUT_S} seconds")
+    return float(text)
 
 
 class Rendezvous:

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from clusterctl.node import gpu_libraries as ours
+from clusterctl.node import gpu_runtimes
 from tests.bench.vendor.build import include_flags, libraries
 from tests.support import ROOT, need_program
 
@@ -59,19 +60,22 @@ HCCL_CONSTANTS = {
     "HCCL_SEND": ours.Hccl.SEND,
     "HCCL_RECV": ours.Hccl.RECV,
 }
-COPIES = (ours.TO_DEVICE, ours.TO_HOST, ours.ON_DEVICE)
-HIP_CONSTANTS = {"hipStreamNonBlocking": ours.Hip.NON_BLOCKING} | dict(
+COPIES = (gpu_runtimes.TO_DEVICE, gpu_runtimes.TO_HOST, gpu_runtimes.ON_DEVICE)
+HIP_CONSTANTS = {"hipStreamNonBlocking": gpu_runtimes.Hip.NON_BLOCKING} | dict(
     zip(("hipMemcpyHostToDevice", "hipMemcpyDeviceToHost", "hipMemcpyDeviceToDevice"), COPIES, strict=True)
 )
-ACL_CONSTANTS = {"ACL_HBM_MEM": ours.Acl.HBM_MEM, "ACL_MEM_MALLOC_HUGE_FIRST": ours.Acl.HUGE_FIRST} | {
+ACL_CONSTANTS = {
+    "ACL_HBM_MEM": gpu_runtimes.Acl.HBM_MEM,
+    "ACL_MEM_MALLOC_HUGE_FIRST": gpu_runtimes.Acl.HUGE_FIRST,
+} | {
     f"ACL_MEMCPY_{name}": value
     for name, value in zip(("HOST_TO_DEVICE", "DEVICE_TO_HOST", "DEVICE_TO_DEVICE"), COPIES, strict=True)
 }
 HEADERS = {
-    "cuda": (ours.Cuda, "cuda.h", {"CU_STREAM_NON_BLOCKING": ours.Cuda.NON_BLOCKING}),
+    "cuda": (gpu_runtimes.Cuda, "cuda.h", {"CU_STREAM_NON_BLOCKING": gpu_runtimes.Cuda.NON_BLOCKING}),
     "nccl": (ours.Nccl, "nccl.h", NCCL_CONSTANTS),
-    "hip": (ours.Hip, "hip/hip_runtime_api.h", HIP_CONSTANTS),
-    "acl": (ours.Acl, "ascend.h", ACL_CONSTANTS),
+    "hip": (gpu_runtimes.Hip, "hip/hip_runtime_api.h", HIP_CONSTANTS),
+    "acl": (gpu_runtimes.Acl, "ascend.h", ACL_CONSTANTS),
     "hccl": (ours.Hccl, "ascend.h", HCCL_CONSTANTS),
 }
 

@@ -118,6 +118,13 @@ def test_a_stranger_on_the_port_does_not_disturb_the_ranks():
     assert [each.communicate(timeout=60)[1] for each in (first, second)] == [b"", b""]
 
 
+@pytest.mark.parametrize("seconds", ["0", "-1", "1e12", "inf", "nan"])
+def test_a_deadline_that_no_timer_can_hold_is_refused(seconds):
+    done = subprocess.run([*WORKER, "all_reduce", f"-T={seconds}"], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "at most 1000000 seconds" in done.stderr
+
+
 FAULTS = {  # the faulty rank, the rank that reports it, and the words
     "hang": (2, 0, "rank 2 on b is stuck starting all_reduce of 49152 bytes"),
     "hang ": (0, 0, "rank 0 on a is stuck starting all_reduce"),

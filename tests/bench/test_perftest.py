@@ -64,7 +64,7 @@ def test_latency_gpu_memory_and_both_ends_in_one_terminal():
         (TITLE, "stopped before its first row"),
         (TITLE + table(sizes=(2, 4, 8)), "no row at 16"),
         (TITLE + table()[:-15], "cannot be read"),
-        (TITLE + table(average="0.00"), "cannot be read"),
+        (TITLE + table(average="0.00"), "nothing was measured"),
         (
             TITLE + table() + " Completion with error at client\n Failed status 12: wr_id 0",
             "Failed status 12",

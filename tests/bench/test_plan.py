@@ -140,14 +140,15 @@ def test_a_tool_s_own_flags_can_choose_the_device(tmp_path, bench, device):
         ("sweep", (3, 7), set()),
         ("torch_bench", (3, 7), {"torch", "sweep"}),
         ("rendezvous", (3, 8), set()),
-        ("gpu_libraries", (3, 8), set()),
-        ("nccl_bench", (3, 8), {"gpu_libraries", "rendezvous", "sweep"}),
+        ("gpu_runtimes", (3, 8), set()),
+        ("gpu_libraries", (3, 8), {"gpu_runtimes"}),
+        ("nccl_bench", (3, 8), {"gpu_libraries", "gpu_runtimes", "rendezvous", "sweep"}),
     ],
 )
 def test_workers_run_without_clusterctl_on_old_pythons(name, python, needs):
     tree = ast.parse((ROOT / f"clusterctl/node/{name}.py").read_text(), feature_version=python)
     for node in tree.body:
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        if isinstance(node, ast.If) and ast.unparse(node.test).startswith("TYPE_CHECKING"):
             node.body = []
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     modules = {getattr(node, "module", node.names[0].name).partition(".")[0] for node in imports}

@@ -12,7 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from clusterctl.node.gpu_libraries import Cuda, LibraryError, Nccl
+from clusterctl.node.gpu_libraries import Nccl
+from clusterctl.node.gpu_runtimes import Cuda, LibraryError
 from tests.benchmarks.measure import interleaved, report, spread, timed, verdict
 from tests.support import CLUSTERCTL, ROOT
 

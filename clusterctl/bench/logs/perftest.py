@@ -92,5 +92,7 @@ class PerftestReader:
         cell, unit = named[next((name for name in _FIGURES if name in named), "")]
         if not re.fullmatch(r"\d+\.\d{2,}", cell):  # with fewer decimals, the line was cut
             raise ValueError(cell)
+        if not figure(cell):
+            return Row(size, 0, 0, 0, None)
         gbs = size / figure(cell) / 1e3 if unit == "usec" else figure(cell) * _BANDWIDTH_UNITS[unit]
         return Row(size, figure(cell) if unit == "usec" else size / gbs / 1e3, gbs, gbs, None)
