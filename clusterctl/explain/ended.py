@@ -1,6 +1,5 @@
 """Why a job failed, from how its ranks ended and the last of their output."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,15 +11,6 @@ from clusterctl.model.launch import Launch, Outcome, RankExit
 from clusterctl.plan.failure import ending
 
 
-def scan_tails(tails: Tails, first: Iterable[tuple[str, int | None]], *, ranked: bool) -> Scan:
-    """Without ranks, a host's command is not rank N of anything."""
-    scan = Scan()
-    for host, rank in dict.fromkeys([*first, *tails.speakers()]):
-        for line in tails.lines(host, rank):
-            scan.feed(line[:4096], None, host or None, rank if ranked else None)
-    return scan
-
-
 def after_failure(
     job: live.RunningJob, launch: Launch, outcome: Outcome, folder: Path | None
 ) -> Explanation | None:
@@ -29,7 +19,7 @@ def after_failure(
     ranked = launch.launcher is not None
     failed = [outcome.cause, *(each for each in outcome.exits if not (each.ok or each.stopped))]
     speakers = [(each.host, each.rank) for each in failed]
-    scan = scan_tails(job.tails, speakers if ranked else speakers[:1], ranked=ranked)
+    scan = job.tails.scan(speakers if ranked else speakers[:1], ranked=ranked)
     inquiry = verdict.Inquiry(hosts={each.rank: each.host for each in launch.ranks if ranked}, scan=scan)
     scan.size = max(scan.size, len(inquiry.hosts))
     dumped = any("ProcessGroupNCCL" in line for who in job.tails.speakers() for line in job.tails.lines(*who))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from clusterctl.bench.logs import causes
 from clusterctl.explain import collect, ras, stacks, verdict, words
 from clusterctl.explain.tails import Tails
 from clusterctl.model.explanation import Explanation, RankStatus
@@ -59,11 +60,13 @@ def inspect(
         quiet = f"The job has printed nothing for {format_duration(round(silent_s))}."
         unknown = "No rank was seen to wait in a collective, so the evidence names no rank."
         result = hung or Explanation("hung" if limit == "stall" else "unknown", causes=(unknown,))
-        result = replace(result, causes=(*result.causes, *[quiet] * (silent_s >= _QUIET_S and not limit)))
+        known = causes.sentences(causes.applicable(job.tails.scan(ranked=len(job.ranks) > 1).signs), "cause")
+        said = (*result.causes, *known, *[quiet] * (silent_s >= _QUIET_S and not limit))
+        result = replace(result, causes=said)
     result = verdict.worded(result, inquiry)
     suspects = result.hosts or (tuple(found) if words.NETWORK in result.causes else ())
-    causes = (*result.causes, *health_lines(job.fleet, suspects, job.ranks, result))
-    return replace(result, causes=causes, ranks=tuple(_statuses(job, inquiry)))
+    said = (*result.causes, *health_lines(job.fleet, suspects, job.ranks, result))
+    return replace(result, causes=said, ranks=tuple(_statuses(job, inquiry)))
 
 
 def _collect(job: RunningJob) -> tuple[Mapping[str, collect.HostEvidence], Mapping[str, str]]:

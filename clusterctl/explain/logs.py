@@ -43,7 +43,9 @@ _ECHO = re.compile(
 _FROM_NCCL = re.compile(r"CCL WARN|\d WARN |NCCL [Ee]rror|NCCL failure|nccl[A-Z]\w+Error")
 _LAUNCHER = re.compile(r"elastic|exitcode|ChildFailedError|ProcessExitedException|Terminated")
 _ONLY_A_WARNING = re.compile(r"\[W[\d ]|\bW\d{4} \d\d:|\bWARNING\b")  # as glog and Python's logging mark it
-_WORTH_READING = re.compile(r"[Rr]anks?:? |Traceback|GIL|Root Cause|collective #|Exception ignored")
+_WORTH_READING = re.compile(
+    r"Ranks? |ranks |\[rank: |Traceback|GIL|Root Cause|collective #|Exception ignored"
+)
 _MOST_SPEAKERS = 1 << 17
 
 
@@ -120,7 +122,7 @@ class Scan:
             if (who, "own") not in self._failures:
                 self._echoed.add(who)
         elif (errors or thrown) and not (_LAUNCHER.search(line) or self._waits(who) or "srun: " in line):
-            known = any(each.kind == "cause" for each in errors)
+            known = any(each.kind == "cause" and each.tag != "peer" for each in errors)
             kind: Kind = "own" if known or thrown or ": Test " in line else "vague"
             kind = "warning" if not known and _FROM_NCCL.search(line) else kind
             self._failures.setdefault((who, kind), Failure(*who, causes.quote(line, number), kind))
@@ -196,12 +198,12 @@ class Scan:
         signs, first = causes.applicable(self.signs), self.first_failure()
         explained = self._watchdog.waiters or (first and first.kind in ("own", "killed"))
         guesses = {sign: seen for sign, seen in signs.items() if not (explained and sign.tag == "echo")}
-        return causes.sentences(signs, "cause") or causes.sentences(guesses, "guess")
+        warnings = [
+            f"NCCL's first warning{f', from {each.host}' if each.host else ''}: {each.quote}"
+            for each in self._failures.values()
+            if first is None and "CCL WARN" in each.quote
+        ]
+        return causes.sentences(signs, "cause") or [*warnings[:1], *causes.sentences(guesses, "guess")]
 
     def hang(self) -> Explanation | None:
-        found = self._watchdog.verdict(self.size, self.hosts)
-        warning = next((each for each in self._failures.values() if "CCL WARN" in each.quote), None)
-        if not (found and warning):
-            return found
-        place = f", from {warning.host}" if warning.host else ""
-        return replace(found, causes=(*found.causes, f"NCCL's first warning{place}: {warning.quote}"))
+        return self._watchdog.verdict(self.size, self.hosts)

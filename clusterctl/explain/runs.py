@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from clusterctl.explain import live, verdict, words
-from clusterctl.explain.ended import scan_tails
 from clusterctl.explain.tails import Tails
 from clusterctl.export.names import step_label
 from clusterctl.fleet.fleet import open_fleet
@@ -82,7 +81,7 @@ def _from_log(tails: Tails, step: StepRecord) -> Explanation:
         "RANK" in each.env for each in step.ranks
     )
     killed_first = sorted(step.ranks, key=lambda each: each.exit_code in (0, -15, None))
-    scan = scan_tails(tails, [(each.host, each.rank) for each in killed_first], ranked=ranked)
+    scan = tails.scan([(each.host, each.rank) for each in killed_first], ranked=ranked)
     found = verdict.from_files(
         verdict.Inquiry(hosts={r.rank: r.host for r in step.ranks if ranked}, scan=scan)
     )

@@ -13,7 +13,7 @@ GPU = "a call that waits for the GPU"
 _ANY = "a collective"
 _FRAMES_KEPT = 60
 _TORCH_CALL = re.compile(r"([a-z]\w*) \(.*distributed_c10d\.py:")
-_MPI_CALL = re.compile(r"P?(MPI_[A-Z]\w+) ")
+_MPI_CALL = re.compile(r"P?(MPI_[A-Z]\w+?)(?:_c)? ")  # _c: the same call, with large counts
 _NATIVE_WAIT = re.compile(r"c10d::.*(wait|finalize_backward)|[nrh]ccl[A-Z]|ompi_request_|MPIR_Wait")
 _GPU_WAIT = re.compile(r"(cu|cuda|hip)(Stream|Device|Ctx|Event)Synchronize|synchronize \(.*torch/cuda/")
 # Calls that ranks rightly make while their peers are in another one.

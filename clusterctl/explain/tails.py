@@ -5,9 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import median
+from typing import TYPE_CHECKING
 
 from clusterctl.model.launch import Output
 from clusterctl.model.text import printable
+
+if TYPE_CHECKING:
+    from clusterctl.explain.logs import Scan
 
 _TAIL_BYTES = 16 << 10
 _PAUSE_S = 0.1  # lines closer together than this are one burst
@@ -51,6 +55,16 @@ class Tails:
         """A line that was cut is left out: half of a secret would not be recognised."""
         tail = self._tails.get((host, rank), _Tail())
         return self._scrub(bytes(tail.data)).decode(errors="replace").splitlines()[tail.cut :]
+
+    def scan(self, first: Iterable[tuple[str, int | None]] = (), *, ranked: bool) -> "Scan":
+        """Without ranks, a host's command is not rank N of anything."""
+        from clusterctl.explain.logs import Scan  # a healthy job never loads the table of signatures
+
+        scan = Scan()
+        for host, rank in dict.fromkeys([*first, *self.speakers()]):
+            for line in self.lines(host, rank):
+                scan.feed(line[:4096], None, host or None, rank if ranked else None)
+        return scan
 
     def last_line(self, host: str, rank: int) -> str | None:
         return next(

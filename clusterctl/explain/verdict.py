@@ -134,7 +134,9 @@ def _endings(scan: Scan) -> tuple[str, ...]:
     ended = [f"{sign.advice} ({seen.quote})" for sign, seen in scan.signs.items() if sign.kind == "fatal"]
     if ended or not scan.bystanders:
         return tuple(ended[:1])
-    return ("Every error here follows from another rank's failure, which this output does not show.",)
+    return (
+        "Every error here follows from another rank's failure, or the network's. This output names neither.",
+    )
 
 
 def worded(found: Explanation, inquiry: Inquiry) -> Explanation:

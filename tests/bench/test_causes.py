@@ -102,6 +102,7 @@ FAILED = [  # lines, the advice, and wrong advice
     ([warn("Cuda failure 217 'peer access is not supported between these two devices'")], "P2P_DISABLE", ""),
     (["HW Exception by GPU node-2 (Agent handle: 0x5) reason :GPU Hang"], "GPU hang", ""),
     ([warn("Call to bind failed: Address already in use")], "ip_local_port_range", "port is taken"),
+    ([warn('Missing "amd_iommu=on" from kernel command line')], "reported a failure", "the first error"),
     ([warn("Attribute busid of node pci not found")], "topo lint", ""),
     (
         [warn("NET/IB : Try selecting NICs of only one link type using NCCL_IB_HCA")],
@@ -280,6 +281,15 @@ def test_sizes_as_the_tools_round_them(tmp_path, ranks):
     ):
         assert parse(tmp_path, log)[0].verdict == "valid"
         assert parse(tmp_path, log[:-3] + log[-2:])[0].verdict == "invalid"
+
+
+def test_a_sweep_as_older_rccl_tests_print_it(tmp_path):
+    log = [
+        re.sub(r"(nThread) |(nGpus|m..Bytes) ", lambda m: f"{m[2] or 'nThreads'}: ", each) for each in nccl()
+    ]
+    assert [each.verdict for each in parse(tmp_path, log)] == ["valid"]
+    [short] = parse(tmp_path, [re.sub(r"maxBytes: \d+", "maxBytes: 1073741824", each) for each in log])
+    assert "the sweep" in short.reasons[0]
 
 
 def test_a_size_that_does_not_fit_is_named(tmp_path):

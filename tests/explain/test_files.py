@@ -492,6 +492,21 @@ LOGS = {
         [3],
         "signal 9",
     ),
+    "RDMA retries run out because the peer was killed": (
+        [
+            NEW_WARNING.replace("something new", "NET/IB : Got completion with error 12"),
+            "srun: error: b: task 6: Killed",
+        ],
+        "failed",
+        [6],
+        "on b",
+    ),
+    "an unknown warning on a rank that then echoes": (
+        [SIZE, NEW_WARNING, *raised(0, PEER_GONE)],
+        "failed",
+        [],
+        "something new",
+    ),
     "exceptions that the job outlived": (
         [
             *(

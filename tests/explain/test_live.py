@@ -21,11 +21,12 @@ class Training:
 
     def __init__(self, bed, folder, argv, keys="", launcher="env", pause=0.2):
         self.bed, self.folder = bed, folder
+        folder.mkdir(exist_ok=True)
         (folder / "pause").write_text(str(pause))
         playbook = folder / "train.yaml"
         playbook.write_text(f"""
 version: 1
-name: train
+name: {folder.name}
 hosts: n[1-3]
 steps:
   - name: train
@@ -50,7 +51,7 @@ steps:
         wait_until((self.folder / "struck").exists, 200, "the fault")
 
     def explain(self):
-        return self.bed.clusterctl_json("explain", host="n4", expect=None)
+        return self.bed.clusterctl_json("explain", f"{self.folder.name}@last", host="n4", expect=None)
 
     def hang(self):
         """A job that has only just stopped still counts as running."""
@@ -112,35 +113,38 @@ def test_a_live_gloo_job_is_explained_and_not_harmed(cluster, tmp_path):
     assert "SIGKILL" in found["causes"][0]
 
 
-def test_stall_spares_a_slow_silent_job_and_ends_a_stuck_one(cluster, tmp_path):
+def test_stall_ends_only_jobs_that_are_stuck(cluster, tmp_path):
+    """A slow and silent job on gloo runs beside one on MPI in which only rank 0 prints."""
+    folder = tmp_path / "gloo"
     # The wrapper prints while torch loads, which can take longer than `stall`.
-    chatter = f"(until [ -e {tmp_path}/step-1 ]; do echo loading; sleep 1; done) &"
-    argv = ["sh", "-c", f"{chatter} {torch_python()} {JOB} gloo {tmp_path}"]
-    (tmp_path / "quiet").touch()
-    job = Training(cluster, tmp_path, argv, "stall: 5s", pause=2)
-    job.runs_on(7)
-    job.strike("asleep-2")
-    step = job.result()
+    chatter = f"(until [ -e {folder}/step-1 ]; do echo loading; sleep 1; done) &"
+    argv = ["sh", "-c", f"{chatter} {torch_python()} {JOB} gloo {folder}"]
+    folder.mkdir()
+    (folder / "quiet").touch()
+    silent = Training(cluster, folder, argv, "stall: 5s", pause=2)
+    silent.runs_on(1)
+
+    folder, keys = tmp_path / "mpi", "stall: 6s\n    retries: {count: 1, delay: 0s, spares: n5}"
+    mpi = Training(cluster, folder, [sys.executable, JOB, "mpi", folder], keys, "mpi", pause=0.5)
+    mpi.runs_on(16)
+    mpi.strike("asleep-1")
+    found = mpi.hang()
+    assert culprits(found) == [(1, "n2")]
+    assert "wait in MPI_Allreduce." in found["causes"][0]
+    wait_until(lambda: any(str(JOB) in each.command for each in cluster.processes("n5")), 100, "the spare")
+    (folder / "asleep-1").unlink()
+    (folder / "done").touch()
+    silent.runs_on(7 - silent.steps())
+    silent.strike("asleep-2")
+    step = mpi.result()
+    assert (step["status"], step["attempts"], sorted(step["hosts"])) == ("ok", 2, ["n1", "n3", "n5"])
+
+    step = silent.result()
     assert (step["status"], step["error_kind"]) == ("failed", "stall")
     assert (step["explanation"]["state"], culprits(step["explanation"])) == ("hung", [(2, "n3")])
     assert "load_batch" in step["error"]
-    assert culprits(job.explain()) == [(2, "n3")]
+    assert culprits(silent.explain()) == [(2, "n3")]
     assert not cluster.strays()
-
-
-def test_mpi_where_only_rank_0_prints_and_a_spare_replaces_the_guilty_host(cluster, tmp_path):
-    keys = "stall: 6s\n    retries: {count: 1, spares: n5}"
-    job = Training(cluster, tmp_path, [sys.executable, JOB, "mpi", tmp_path], keys, "mpi", pause=0.5)
-    job.runs_on(16)
-    job.strike("asleep-1")
-    found = job.hang()
-    assert culprits(found) == [(1, "n2")]
-    assert "wait in MPI_Allreduce" in found["causes"][0]
-    wait_until(lambda: any(str(JOB) in each.command for each in cluster.processes("n5")), 100, "the spare")
-    (tmp_path / "asleep-1").unlink()
-    (tmp_path / "done").touch()
-    step = job.result()
-    assert (step["status"], step["attempts"], sorted(step["hosts"])) == ("ok", 2, ["n1", "n3", "n5"])
 
 
 SERVER = """
@@ -150,23 +154,25 @@ serve(os.environ["NCCL_RAS_ADDR"], sys.argv[1], ignore=1)
 open(sys.argv[1] + os.environ["RANK"], "w").write(os.environ["NCCL_RAS_ADDR"])
 time.sleep(600)
 """
-BEHIND = {0: {"AllReduce": 9}, 1: {"AllReduce": 8}, 2: {"AllReduce": 9}}
+REPORTS = {  # by the rank that they blame
+    1: ("ras.json", as_json({0: {"AllReduce": 9}, 1: {"AllReduce": 8}, 2: {"AllReduce": 9}})),
+    2: ("ras.txt", as_text(3, "#0-0 (ab) INCOMPLETE", f"  Rank 2 -- {seat(2)}")),
+}
 
 
-@pytest.mark.parametrize(
-    ("name", "report"),
-    [
-        ("ras.json", as_json(BEHIND)),
-        ("ras.txt", as_text(3, "#0-0 (ab) INCOMPLETE", f"  Rank 1 -- {seat(1)}")),
-    ],
-)
-def test_stall_asks_ras_and_stores_its_reports(cluster, tmp_path, name, report):
-    (tmp_path / name).write_text(report)
-    job = Training(cluster, tmp_path, [sys.executable, "-c", SERVER, tmp_path / name], "stall: 4s")
-    assert culprits(job.result()["explanation"]) == [(1, "n2")]
-    assert not (tmp_path / f"{name}0").read_text().endswith(":28028")
-    saved = job.explain()["sources"][-1].removeprefix("saved in ")
-    assert [each["rank"] for each in cluster.clusterctl_json("explain", saved, expect=1)["culprits"]] == [1]
+def test_stall_asks_each_jobs_own_ras_and_stores_its_reports(cluster, tmp_path):
+    jobs = {}
+    for rank, (name, report) in REPORTS.items():
+        (tmp_path / name).write_text(report)
+        argv = [sys.executable, "-c", SERVER, tmp_path / name]
+        jobs[rank] = Training(cluster, tmp_path / f"ras-{rank}", argv, "stall: 4s")
+    for rank, job in jobs.items():
+        assert culprits(job.result()["explanation"]) == [(rank, f"n{rank + 1}")]
+        saved = job.explain()["sources"][-1].removeprefix("saved in ")
+        found = cluster.clusterctl_json("explain", saved, expect=1)
+        assert [each["rank"] for each in found["culprits"]] == [rank]
+    addresses = {(tmp_path / f"{name}0").read_text() for name, _ in REPORTS.values()}
+    assert len(addresses - {"127.0.0.1:28028", "localhost:28028"}) == 2
 
 
 def apply(cluster, tmp_path, step):
@@ -178,11 +184,12 @@ def apply(cluster, tmp_path, step):
 
 
 def test_a_timeout_explains_before_it_kills(cluster, tmp_path):
-    script = 'if [ "$RANK" = 1 ]; then kill -STOP $$; fi; exec sleep 600'
+    script = 'if [ "$RANK" = 1 ]; then echo uncorrectable ECC error; kill -STOP $$; fi; exec sleep 600'
     step = apply(cluster, tmp_path, {"ranks": {"per_host": 1}, "timeout": "3s", "run": ["sh", "-c", script]})
     assert step["error_kind"] == "timeout"
     assert step["error"].startswith("timed out after 3")
     assert "Rank 1 on n2 is stopped" in step["error"]
+    assert "GPU memory has a hardware fault" in "".join(step["explanation"]["causes"])
 
 
 def test_the_first_failure_is_named_though_its_echo_ends_sooner(cluster, tmp_path):

@@ -14,7 +14,9 @@ _N = r"(\d{1,20})"
 _BANNER = re.compile(r"#\s*(nccl-tests|rccl-tests|clusterctl-bench) version (\S+)(.*)")
 _STARTING = re.compile(r"Collective test starting:\s*(\S+)")
 _CONCLUDED = re.compile(r"Collective test concluded:\s*(\S+)")
-_SWEEP = re.compile(rf"nThread\s+\d+\s+nGpus.*?minBytes\s+{_N}\s+maxBytes\s+{_N}\s+step:\s*{_N}\((\w+)\)(.*)")
+_SWEEP = re.compile(
+    rf"nThreads?:?\s+\d+\s+nGpus.*?minBytes:?\s+{_N}\s+maxBytes:?\s+{_N}\s+step:\s*{_N}\((\w+)\)(.*)"
+)
 _RANK = re.compile(
     r"Rank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?(?:Pid\s+(\d+)\s+)?on\s+(\S+)"
     r"\s+device\s+(\S+)\s*(?:\[(\S*)\])?(.*)"
