@@ -49,7 +49,7 @@ class _Diagram:
         self._sections = self._by_uppers([*rows, *fabric.leaf_groups])
         self._box_x = 2 * _PAD + _CELL * max(len(uppers) for uppers, _ in self._sections)
         self._box_width = _LETTER * min(40, max(len(switch.name) for switch in fabric.switches)) + 2 * _PAD
-        self._width = 900.0
+        self._width = 800.0
 
     def _by_uppers(self, groups: Sequence[SwitchGroup]) -> list[tuple[list[Switch], list[SwitchGroup]]]:
         """Groups that go up to the same switches share their columns."""
@@ -142,7 +142,7 @@ class _Diagram:
         edge = self._colour(switch.name) or _WIRE
         self._front.append(_rect(self._box_x, y - 10, self._box_width, 20, "#ffffff", f'stroke="{edge}"'))
         self._text(self._box_x + 8, y + 4, switch.name[:40], colour=self._colour(switch.name) or _INK)
-        self._text(left - 6, y - 3, (fabric.rail_of(switch) or "")[:10], colour=_FAINT, anchor="end")
+        self._text(left - 6, y - 4, (fabric.rail_of(switch) or "")[:10], colour=_FAINT, anchor="end")
         own = defaultdict(list)
         for nic in nics:
             own[nic.host].append(nic)

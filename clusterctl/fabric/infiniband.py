@@ -64,6 +64,7 @@ class _Dump:
         self.lines: dict[_End, int] = {}
         self.rates: dict[_End, Rate | None] = {}
         self.could_be: dict[_End, Rate] = {}
+        self.inactive: set[_End] = set()
         self.port_guids: dict[_End, int] = {}
         self.failed_queries = 0
 
@@ -92,7 +93,8 @@ class _Dump:
             if far not in done and (peer := switches.get(far.node) or nics.get(far)):
                 done.add(near)
                 rates = self.rates[near] or self.rates.get(far), self.could_be.get(near)
-                cables.append(Cable(switches[near.node], peer, str(near.port), str(far.port), *rates))
+                active = self.inactive.isdisjoint((near, far))
+                cables.append(Cable(switches[near.node], peer, str(near.port), str(far.port), *rates, active))
         if not cables:
             raise InputError("the dump has no cable to a switch", where=self.source, hint=_CUT)
         failed = "the dump reports queries that failed, so a switch or a NIC may be missing from it"
@@ -246,6 +248,8 @@ class _LinkInfo(_Dump):
         lanes, speed = re.match(r"\s*(\d{1,2})X", state, re.IGNORECASE), _lane_speed(state)
         rate = Rate(int(lanes[1]), speed) if lanes and speed else None
         self.link(number, near, far, rate)
+        if re.search(r"(?:Init\w*|Armed)/", state, re.IGNORECASE):
+            self.inactive.add(near)
         wider = re.search(r"Could be ([248])X", hint, re.IGNORECASE)
         if rate and (wider or _lane_speed(hint)):
             self.could_be[near] = Rate(
@@ -272,7 +276,8 @@ class _LinkInfo(_Dump):
         }
         self.check_both_ends(near for near in self.links if near not in unlisted)
         *others, last = [self._ports[key] for key, node in self.nodes.items() if node.is_switch] or [0]
-        if last and last not in _USUAL_PORT_COUNTS and last not in others:
+        ends_in_a_switch = any(node.is_switch for node in list(self.nodes.values())[-1:])
+        if ends_in_a_switch and last not in _USUAL_PORT_COUNTS and last not in others:
             raise InputError(
                 f"the last switch lists only {plural(last, 'port')}", where=self.source, hint=_CUT
             )

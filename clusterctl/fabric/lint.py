@@ -1,22 +1,22 @@
 """Cabling faults, found by comparing each host, leaf and cable with its like."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, TypeVar
+from typing import NamedTuple
 
-from clusterctl.fabric.model import Cable, Fabric, NicPort, Switch, SwitchGroup, at_port
+from clusterctl.fabric.model import Cable, Fabric, NicPort, Rate, Switch, at_port, fault
+from clusterctl.fabric.rails import check_rails
 from clusterctl.model.hosts import natural_order
 from clusterctl.model.records import CablingFault
 from clusterctl.model.units import plural
 
-T = TypeVar("T", bound=Hashable)
-Severity = Literal["error", "warning"]
 _CHECK_CABLE = "Reseat the cable at both ends, and replace it if that does not help."
+_CHECK_RATING = "Check the cable's rating, and the speeds that the ports allow."
+_SEVERAL = 3
 
 
 def lint(fabric: Fabric, older: Fabric | None = None) -> list[CablingFault]:
-    faults = [fault for rule in _RULES for fault in rule(fabric)]
+    faults = [each for rule in _RULES for each in rule(fabric)]
     faults += _changes(fabric, older) if older else ()
     return sorted(faults, key=lambda each: (each.severity, each.rule, natural_order(each.message)))
 
@@ -27,6 +27,11 @@ def not_checked(fabric: Fabric) -> Iterator[str]:
         yield "the source gives no link speeds, so slow links were not looked for"
     if not any(cable.port and isinstance(cable.peer, Switch) for cable in fabric.cables):
         yield "the source lists no cables between switches, so uplinks were not checked"
+    if _unmanaged(fabric):
+        yield "most links are up but not active; check that a subnet manager is running"
+    meant = Counter((each.rate, each.usual) for each in _compared(fabric) if each.usual and each.by_design)
+    for (rate, usual), count in meant.items():
+        yield f"{plural(count, 'cable')} at {rate} among others at {usual}: this is taken for the design"
     if unnamed := sum(nic.host is None for nic in fabric.nics):
         yield (
             f"the rails of {plural(unnamed, 'NIC')} with no host name were not checked; "
@@ -34,157 +39,63 @@ def not_checked(fabric: Fabric) -> Iterator[str]:
         )
 
 
-def _fault(
-    rule: str, severity: Severity, nodes: Iterable[Switch | NicPort | str], message: str
-) -> CablingFault:
-    names = (each if isinstance(each, str) else getattr(each, "host", None) or each.name for each in nodes)
-    return CablingFault(rule, severity, tuple(dict.fromkeys(names)), message)
-
-
-def _most(values: Iterable[T]) -> T:
-    return Counter(values).most_common(1)[0][0]
-
-
 def _usual_count(counts: Iterable[int]) -> int:
     """Of two counts that are equally common the larger is right, since cables fail and do not appear."""
     return max(Counter(counts).items(), key=lambda each: each[::-1])[0]
 
 
-def _taken(fabric: Fabric, switch: Switch) -> dict[str, Switch | NicPort]:
-    return {
-        cable.end(switch): peer for peer in fabric.graph[switch] for cable in fabric.between(switch, peer)
-    }
+def _inactive(fabric: Fabric) -> Iterator[CablingFault]:
+    for cable in () if _unmanaged(fabric) else map(fabric.upward, fabric.cables):
+        if not cable.active:
+            message = f"{cable} is up but not active, so it carries no data. Read the subnet manager's log."
+            yield fault("inactive-link", "error", [cable.peer, cable.switch], message)
 
 
-def _rails(fabric: Fabric) -> Iterator[CablingFault]:
-    if not any(cable.port for cable in fabric.cables):
-        return  # a list of hosts under switches, which knows no NICs
-    homes = {group: _homes(fabric, group) for group in fabric.leaf_groups}
-    for group, home in homes.items():
-        hosts = _like_hosts(fabric, group, home)
-        crossed = [fault for host in hosts for fault in _crossed(fabric, host, home)]
-        if 3 * len(crossed) <= len(hosts):  # or the group was never meant to have rails
-            yield from crossed
-        missing = [list(_missing_nics(fabric, host, home)) for host in hosts]
-        yield from (fault for faults in missing for fault in faults)
-    railed = {group: frozenset(home) for group, home in homes.items() if len(set(home.values())) > 1}
-    usual = max(
-        Counter(railed.values()).items(),
-        key=lambda each: (each[1], len(each[0])),
-        default=(frozenset[str](), 0),
-    )[0]
-    for group, rails in railed.items():
-        if rails < usual and len(usual - rails) <= max(1, len(usual) // 4):
-            yield _fault(
-                "missing-link",
-                "warning",
-                group.switches,
-                f"The hosts under {group.switches[0].name} have {len(rails)} rails, "
-                f"and other hosts have {len(usual)}: "
-                f"no leaf has their {', '.join(sorted(usual - rails))}. "
-                "Check whether a leaf is off, or has lost all its uplinks.",
-            )
+def _unmanaged(fabric: Fabric) -> bool:
+    return 2 * sum(not cable.active for cable in fabric.cables) > len(fabric.cables)
 
 
-def _homes(fabric: Fabric, group: SwitchGroup) -> dict[str, Switch]:
-    """For each rail that most of a group's hosts have, the leaf that most of them connect it to."""
-    leaves = defaultdict(list)
-    for host in group.hosts:
-        for nic, cable in fabric.hosts[host].items():
-            leaves[nic.rail].append(cable.switch)
-    return {
-        rail: home
-        for rail, found in leaves.items()
-        if found.count(home := _most(found)) >= max(2, 2 * len(group.hosts) / 3 - 1e-9)
-    }
+class _Compared(NamedTuple):
+    cable: Cable
+    rate: Rate
+    usual: Rate | None  # that of its like, where they are faster
+    by_design: bool
 
 
-def _like_hosts(fabric: Fabric, group: SwitchGroup, home: Mapping[str, Switch]) -> list[str]:
-    """A management or storage host on a compute leaf has fewer NICs, and another kind of name."""
-    kinds = {host: re.sub(r"\d+", "", host.lower()) for host in group.hosts}
-    usual = _most(kinds.values()) if kinds else ""
-    least = len(home) - len(home) // 4
-    return [host for host in group.hosts if kinds[host] == usual or len(fabric.hosts[host]) >= least]
-
-
-def _crossed(fabric: Fabric, host: str, home: Mapping[str, Switch]) -> Iterator[CablingFault]:
-    nics = fabric.hosts[host]
-    wrong = {
-        nic: cable for nic, cable in nics.items() if home.get(nic.rail, cable.switch) is not cable.switch
-    }
-    renumbered = any(nic.rail not in home for nic in nics) and not home.keys() <= {nic.rail for nic in nics}
-    if wrong and not renumbered:
-        found = "; ".join(
-            f"{at_port(nic, cable.peer_port)} is on {at_port(cable.switch, cable.port)}, "
-            f"but its rail is on {home[nic.rail].name}"
-            for nic, cable in wrong.items()
-        )
-        swapped = len(wrong) == 2 and {home[nic.rail] for nic in wrong} == {
-            each.switch for each in wrong.values()
-        }
-        advice = (
-            "Swap the two cables, unless the NICs' names are swapped in the host"
-            if swapped
-            else "Move each cable to its rail's leaf"
-        )
-        leaves = [each for nic, cable in wrong.items() for each in (cable.switch, home[nic.rail])]
-        yield _fault("crossed-rails", "error", [host, *leaves], f"{found}. {advice}.")
-
-
-def _missing_nics(fabric: Fabric, host: str, home: Mapping[str, Switch]) -> Iterator[CablingFault]:
-    """A host's cables usually have the same port number on every leaf, which tells where one is missing."""
-    nics = fabric.hosts[host]
-    if len(nics) >= len(home):
-        return
-    lacking = Counter(home.values()) - Counter(cable.switch for cable in nics.values())
-    port, rails = _most(cable.port for cable in nics.values()), {nic.rail for nic in nics}
-    for rail, leaf in home.items():
-        if rail in rails or not lacking[leaf]:
-            continue
-        there = _taken(fabric, leaf).get(port)
-        if isinstance(there, NicPort) and not there.host:
-            continue  # it is cabled, and has lost its name
-        like = [nic.device for nic in fabric.nics_on(leaf) if nic.rail == rail]
-        if len(like) < 3 and len(set(home.values())) == 1:
-            continue  # two hosts with a second NIC make no rule
-        expected = at_port(leaf, "" if there else port)
-        yield _fault(
-            "missing-link",
-            "error",
-            [host, leaf],
-            f"{host} {_most(like)} has no link; it belongs on {expected}. "
-            f"Check the cable, and `ibstat` on {host}.",
-        )
+def _compared(fabric: Fabric) -> Iterator[_Compared]:
+    """A host's cable is compared with those of its leaf, and an uplink with all of its tier."""
+    pools: dict[Hashable, list[tuple[Cable, Rate]]] = defaultdict(list)
+    rates: dict[Switch | NicPort, list[float]] = defaultdict(list)
+    for cable in map(fabric.upward, fabric.cables):
+        if cable.rate and cable.peer is not cable.switch:
+            key = fabric.tiers[cable.switch] if isinstance(cable.peer, Switch) else cable.switch
+            pools[key].append((cable, cable.rate))
+            for end in (cable.switch, cable.peer):
+                rates[end].append(cable.rate.gbps)
+    limits = {end: max(own) for end, own in rates.items() if len(own) >= _SEVERAL}
+    for pool in pools.values():
+        counts = Counter(rate for _, rate in pool)
+        usual = max(counts, key=lambda rate: (counts[rate], rate.gbps))
+        for cable, rate in pool:
+            if isinstance(cable.peer, Switch):  # an older switch has no faster cable at all
+                by_design = rate.gbps in (limits.get(cable.switch), limits.get(cable.peer))
+            else:  # older NICs, or split cables
+                by_design = counts[rate] >= _SEVERAL and 4 * counts[rate] >= len(pool)
+            slower = rate.gbps < usual.gbps and counts[usual] > 1
+            yield _Compared(cable, rate, usual if slower else None, by_design and rate.lanes > 1)
 
 
 def _slow_links(fabric: Fabric) -> Iterator[CablingFault]:
-    """A host's cable is compared with those of its leaf, and an uplink with all of its tier."""
-    pools: dict[Hashable, list[Cable]] = defaultdict(list)
-    for cable in map(fabric.upward, fabric.cables):
-        if cable.rate and cable.peer is not cable.switch:
-            tier = (
-                max(fabric.tiers[cable.switch], fabric.tiers[cable.peer])
-                if isinstance(cable.peer, Switch)
-                else None
-            )
-            pools[cable.switch if tier is None else tier].append(cable)
-    for pool in pools.values():
-        counts = Counter(cable.rate for cable in pool if cable.rate)
-        usual = max(counts, key=lambda rate: (counts[rate], rate.gbps))
-        for cable in pool:
-            assert cable.rate
-            count = counts[cable.rate]
-            by_design = count >= 3 and 4 * count >= len(pool)
-            ends = cable.peer, cable.switch
-            runs = f"{cable} runs at {cable.rate} ({cable.rate.gbps:.0f} Gb/s)"
-            if cable.rate.gbps < usual.gbps and counts[usual] > 1 and not by_design:
-                like = f"like links run at {usual} ({usual.gbps:.0f} Gb/s)"
-                yield _fault("slow-link", "error", ends, f"{runs}, and {like}. {_CHECK_CABLE}")
-            elif cable.could_be:
-                advice = "Check the cable's rating, and the speeds that the ports allow."
-                yield _fault(
-                    "slow-link", "warning", ends, f"{runs}, and both ends support {cable.could_be}. {advice}"
-                )
+    for cable, rate, usual, by_design in _compared(fabric):
+        if usual and not by_design:
+            like = f"like links run at {usual} ({usual.gbps:.0f} Gb/s). {_CHECK_CABLE}"
+        elif cable.could_be:
+            like = f"both ends support {cable.could_be}. {_CHECK_RATING}"
+        else:
+            continue
+        message = f"{cable} runs at {rate} ({rate.gbps:.0f} Gb/s), and {like}"
+        sure = usual and not by_design
+        yield fault("slow-link", "error" if sure else "warning", [cable.peer, cable.switch], message)
 
 
 def _uplinks(fabric: Fabric) -> Iterator[CablingFault]:
@@ -198,21 +109,27 @@ def _uplinks(fabric: Fabric) -> Iterator[CablingFault]:
         usual = Counter({upper: _usual_count(each[upper] for each in counts.values()) for upper in uppers})
         for lower, own in counts.items():
             lacking = usual - own
-            if own.total() < total or any(not own[upper] for upper in lacking):
+            lopsided = _spread(own) > 1 >= _spread(+usual)
+            if own.total() < total or any(lopsided or not own[upper] for upper in lacking):
                 # Half the uplinks to every spine is how a storage leaf is built, not how cables fail.
                 by_design = 2 * own.total() <= total and len(set(own.values())) == 1 and len(own) > 1
+                differs = f"and like switches have {total}" if own.total() != total else "spread unevenly"
                 missing = "; ".join(
                     _missing_uplinks(fabric, lower, upper, count, pod)
                     for upper, count in list(lacking.items())[:8]
                 )
-                yield _fault(
+                yield fault(
                     "uneven-uplinks",
                     "warning" if by_design or own.total() >= total else "error",
                     [lower, *lacking],
-                    f"{lower.name} has {plural(own.total(), 'uplink')}, and like switches have {total}. "
+                    f"{lower.name} has {plural(own.total(), 'uplink')}, {differs}. "
                     + (f"Missing: {missing}. " if missing else "")
                     + "Check those cables and ports.",
                 )
+
+
+def _spread(counts: Counter[Switch]) -> int:
+    return max(counts.values(), default=0) - min(counts.values(), default=0)
 
 
 def _pods(fabric: Fabric) -> list[dict[Switch, list[Switch]]]:
@@ -244,7 +161,7 @@ def _free_ports(fabric: Fabric, switch: Switch, toward: Switch, like: Collection
     """The ports that are free here, and that most like switches use toward the other."""
     others = [each for each in like if each is not switch]
     used = Counter(cable.end(each) for each in others for cable in fabric.between(each, toward))
-    taken = _taken(fabric, switch)
+    taken = fabric.ports_of(switch)
     return sorted(
         (port for port in used if 2 * used[port] > len(others) and port not in taken), key=natural_order
     )
@@ -265,12 +182,12 @@ def _loops(fabric: Fabric) -> Iterator[CablingFault]:
     rare = len(sideways) <= 2 or 2 * len(sideways) < len(fabric.leaves)
     for cable in level:
         if cable.peer is cable.switch:
-            yield _fault(
+            yield fault(
                 "loop", "warning", [cable.switch], f"{cable} joins a switch to itself. Remove the cable."
             )
         elif rare and fabric.spines:
             message = f"{cable} joins two switches of one tier. Unless that is meant, remove the cable."
-            yield _fault("loop", "warning", [cable.peer, cable.switch], message)
+            yield fault("loop", "warning", [cable.peer, cable.switch], message)
 
 
 def _two_leaves(fabric: Fabric) -> Iterator[CablingFault]:
@@ -282,7 +199,7 @@ def _two_leaves(fabric: Fabric) -> Iterator[CablingFault]:
             message = (
                 f"{host} is listed under {' and '.join(leaves)}, and most hosts under one. Correct the list."
             )
-            yield _fault("two-leaves", "warning", [host, *leaves], message)
+            yield fault("two-leaves", "warning", [host, *leaves], message)
 
 
 def _by_ends(fabrics: Sequence[Fabric]) -> list[dict[frozenset[Hashable], Cable]]:
@@ -316,25 +233,26 @@ def _changes(fabric: Fabric, older: Fabric) -> Iterator[CablingFault]:
                 message = (
                     f"{new} ran at {old.rate}, and now runs at {new.rate}." + f" {_CHECK_CABLE}" * slower
                 )
-                yield _fault("changed", "error" if slower else "warning", parts, message)
+                yield fault("changed", "error" if slower else "warning", parts, message)
         elif moved := [by_end[end] for end in key if by_end.get(end) in added]:
             new = added.pop(min(moved, key=lambda each: added[each].peer.name != old.peer.name))
-            yield _fault(
+            yield fault(
                 "changed",
                 "warning",
                 [*parts, new.peer, new.switch],
                 f"{old} is now {new}. Check that this is meant.",
             )
         else:
-            yield _fault(
+            yield fault(
                 "changed", "error", parts, f"{old} is gone. Check the cable, and that both ends are on."
             )
     for new in added.values():
-        yield _fault("changed", "warning", [new.peer, new.switch], f"{new} is new. Check that this is meant.")
+        yield fault("changed", "warning", [new.peer, new.switch], f"{new} is new. Check that this is meant.")
 
 
 _RULES: tuple[Callable[[Fabric], Iterable[CablingFault]], ...] = (
-    _rails,
+    check_rails,
+    _inactive,
     _slow_links,
     _uplinks,
     _loops,

@@ -8,12 +8,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal
 
 import networkx
 from networkx.utils import UnionFind
 
 from clusterctl.model.hosts import HostNames, natural_order
+from clusterctl.model.records import CablingFault
 from clusterctl.model.units import plural
 
 # Gb/s of data on one InfiniBand lane, after its encoding.
@@ -77,6 +78,7 @@ class Cable:
     peer_port: str = ""
     rate: Rate | None = None
     could_be: Rate | None = None  # what both ends support, where the source says that it is more
+    active: bool = True  # False: it is up, and the subnet manager has not put it to use
 
     def end(self, node: Switch | NicPort) -> str:
         return self.port if node is self.switch else self.peer_port
@@ -140,6 +142,12 @@ class Fabric:
     def between(self, first: Switch, second: Switch | NicPort) -> list[Cable]:
         cables: Iterable[Any] = self.graph.get_edge_data(first, second) or ()
         return list(cables)
+
+    def ports_of(self, switch: Switch) -> dict[str, Switch | NicPort]:
+        """What each cabled port leads to."""
+        return {
+            cable.end(switch): peer for peer in self.graph[switch] for cable in self.between(switch, peer)
+        }
 
     def neighbours(self, switch: Switch) -> set[Switch]:
         return {node for node in self.graph[switch] if isinstance(node, Switch) and node is not switch}
@@ -301,3 +309,11 @@ def by_name(switches: Iterable[Switch]) -> list[Switch]:
 
 def at_port(node: Switch | NicPort, port: str) -> str:
     return f"{node.name} port {port}" if port else node.name
+
+
+def fault(
+    rule: str, severity: Literal["error", "warning"], parts: Iterable[Switch | NicPort | str], message: str
+) -> CablingFault:
+    """A NIC goes by its host's name."""
+    names = (each if isinstance(each, str) else getattr(each, "host", None) or each.name for each in parts)
+    return CablingFault(rule, severity, tuple(dict.fromkeys(names)), message)

@@ -40,7 +40,7 @@ _READERS = (
     (r"^[ \t]*+(?:SW|CA)\s+\d+\s+\d+\s+0x", infiniband.read_ports),
     (r"\] ==\(", infiniband.read_iblinkinfo),
     (r"^[ \t]*+(?:switch|block|ring)name\s*=", slurm.read_conf),
-    (r"^[ \t]*+-\s+topology\s*:", slurm.read_yaml),
+    (slurm.YAML_START, slurm.read_yaml),
 )
 _KINDS = (
     "give the output of ibnetdiscover, iblinkinfo, `lldpctl -f json0` or `kubectl get nodes -o json`, "

@@ -11,7 +11,8 @@ import pytest
 from clusterctl.diagnose.logs import judge_folder
 from clusterctl.store import Store
 from tests.diagnose.sweeps import SIZES, SLOTS, log, sweep
-from tests.fabric.trees import FatTree
+from tests.export.servers import Exposition, fetch, pushgateway
+from tests.fabric.trees import FAULTS, FatTree, faulty
 from tests.support import clusterctl, clusterctl_json, shared
 
 SLOT = SLOTS[4]
@@ -316,3 +317,16 @@ def test_a_missing_pair_is_noted(tmp_path):
 )
 def test_mistakes(tmp_path, args, message):
     assert message in clusterctl("diagnose", *args, cwd=tmp_path, expect=2).stderr
+
+
+@pytest.mark.slow
+def test_suspects_and_cabling_faults_reach_a_real_pushgateway(tmp_path):
+    (tmp_path / "dump").write_text(faulty().text())
+    clusterctl("fabric", "lint", tmp_path / "dump", expect=1)
+    with pushgateway() as gateway:
+        for speeds, expected in (({"g1": 0.4}, {"g1": pytest.approx(0.6, abs=0.02)}), ({}, {})):
+            folder = sweep(tmp_path / "sweep", speeds, hosts=5)
+            clusterctl("diagnose", "--logs", folder, "--push", gateway, expect=len(speeds))
+            page = Exposition(fetch(f"http://{gateway}/metrics"))
+            assert page.by("hosts", "diagnosis_suspect_slowdown_ratio", confirmed="true") == expected
+            assert len(page.find("fabric_fault")) == len(FAULTS)

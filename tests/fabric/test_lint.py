@@ -6,13 +6,22 @@ from xml.etree import ElementTree
 import pytest
 
 from clusterctl.fabric.drawing import draw
-from clusterctl.fabric.lint import lint
+from clusterctl.fabric.lint import lint, not_checked
 from clusterctl.fabric.order import ring_order, uplink_limit
 from clusterctl.fabric.sources import from_labels, parse_fabric, read_fabric
 from clusterctl.model.errors import InputError
 from clusterctl.store import Store
-from tests.fabric.trees import FAULTS, FatTree, faulty, found, nic
+from tests.fabric.trees import FAULTS, FatTree, example, faulty, found, nic
 from tests.support import ROOT, clusterctl, clusterctl_json, shared
+
+UPLINKS = [("leaf0-0", port) for port in range(9, 13)]
+
+
+def slowed(tree, rate, *ends):
+    for end in ends:
+        tree.slow(end, rate)
+    return tree
+
 
 CASES = {
     "two hosts swapped between groups": (
@@ -47,6 +56,19 @@ CASES = {
     "half the hosts have slower NICs": (
         FatTree().slow(nic(0, 0), "2xHDR").slow(nic(1, 0), "2xHDR").slow(nic(2, 0), "2xHDR"),
         set(),
+    ),
+    "one lane is never the design": (
+        slowed(FatTree(), "1xHDR", *(nic(host, 0) for host in range(3))),
+        {f"error slow-link node{host} leaf0-0" for host in range(3)},
+    ),
+    "every uplink of a leaf is slower than its hosts": (
+        slowed(FatTree(4, rails=1), "4xEDR", *UPLINKS),
+        {"error slow-link leaf0-0 spine0", "error slow-link leaf0-0 spine1"},
+    ),
+    "an older leaf": (slowed(FatTree(8, rails=1), "4xEDR", *UPLINKS, *(nic(n, 0) for n in range(6))), set()),
+    "uplinks swapped between spines": (
+        FatTree().swap(("leaf0-0", 9), ("leaf1-0", 11)),
+        {"warning uneven-uplinks leaf0-0 spine0", "warning uneven-uplinks leaf1-0 spine1"},
     ),
     "a switch cabled to itself": (FatTree().plug(("leaf1-0", 30), ("leaf1-0", 31)), {"warning loop leaf1-0"}),
     "two leaves cabled together": (
@@ -90,6 +112,28 @@ def test_a_link_that_could_be_faster():
     assert (
         "n2 HCA-1 port 1 to tor port 2 runs at 4xEDR (100 Gb/s), and both ends support 4xHDR" in fault.message
     )
+
+
+def test_a_speed_that_is_taken_for_the_design_gets_a_note():
+    assert list(not_checked(CASES["an older leaf"][0].fabric())) == [
+        "4 cables at 4xEDR among others at 4xHDR: this is taken for the design"
+    ]
+
+
+def small_switch(*states):
+    """iblinkinfo on a switch with as many ports as hosts."""
+    link = "==( 4X 10.0 Gbps {}/  LinkUp)==>"
+    ports = list(enumerate(map(link.format, states), 1))
+    lines = [f'  9 {n}[  ] {state} {n} 1[  ] "n{n} HCA-1" ( )' for n, state in ports]
+    lines += [f'CA: n{n} HCA-1:\n  0x0{n} {n} 1[  ] {state} 9 {n}[  ] "tor" ( )' for n, state in ports]
+    return parse_fabric("\n".join(["Switch: 0xa0 tor:", *lines, ""]), "file")
+
+
+def test_a_link_that_is_up_but_not_active():
+    assert found(small_switch("Active", "Initialize", "Active")) == {"error inactive-link n2 tor"}
+    unmanaged = small_switch("Initialize", "Armed", "Initialize")
+    assert not found(unmanaged)
+    assert any("subnet manager" in note for note in not_checked(unmanaged))
 
 
 def test_what_changed():
@@ -182,6 +226,11 @@ def test_the_picture_marks_each_fault_and_keeps_names_as_text():
     }
     assert marked == {"#1", "#2", "#3", "#4", "#5"}
     assert "<b>&\\x01" in [each.text for each in picture]
+
+
+def test_the_picture_in_the_docs_is_current():
+    fabric = parse_fabric(example(), "fabric.txt")
+    assert (ROOT / "docs/fabric.svg").read_text() == draw(fabric, lint(fabric))
 
 
 def test_a_ring_leaves_each_leaf_group_and_pod_once():

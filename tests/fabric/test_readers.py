@@ -179,6 +179,13 @@ YAML = """---
         nodes: n[1-2]
       - {switch: b, nodes: [n3, m04]}
 """
+SORTED_YAML = """- cluster_default: true
+  topology: first
+  tree: {switches: [{children: a, switch: top}, {nodes: "n[1-2]", switch: a}]}
+- topology: another partition
+  tree: {switches: [{children: b, switch: top}, {nodes: "n3,m04", switch: b}]}
+"""
+ONE_LINE = "SwitchName=a Nodes=n1, n2 SwitchName=b Nodes=n3,m04 SwitchName=top Switches=a,b,\n"
 PLACES = {"n1": "a", "n2": "a", "n3": "b", "m04": "b"}
 KUBECTL = {
     "items": [
@@ -194,7 +201,8 @@ KUBECTL = {
 
 
 @pytest.mark.parametrize(
-    "text", [CONF, SCONTROL, YAML, "$ kubectl get nodes -o json\n" + json.dumps(KUBECTL)]
+    "text",
+    [CONF, SCONTROL, YAML, SORTED_YAML, ONE_LINE, "$ kubectl get nodes -o json\n" + json.dumps(KUBECTL)],
 )
 def test_slurm_and_labels(text):
     shown = parse_fabric(text, "file").document()
@@ -203,8 +211,17 @@ def test_slurm_and_labels(text):
     assert shown["nvlink_domains"] == (dict.fromkeys(["n2", "n3"], "nvl1") if text is YAML else {})
 
 
-def test_blocks_alone_stand_for_leaves():
-    fabric = parse_fabric("BlockName=b1 Nodes=n[1-2]\nBlockName=b2 Nodes=n3\nBlockSizes=2,4\n", "file")
+def test_no_host_is_dropped_silently():
+    assert parse_fabric(SORTED_YAML.replace("n3,", "n2,"), "file").notes == (
+        "left out m04, which only another topology has",
+    )
+    assert "login" in parse_fabric(CONF.replace("top ", "top Nodes=login "), "file").hosts
+
+
+@pytest.mark.parametrize("padding", ["", "BlockName=spare\n"])
+def test_blocks_alone_stand_for_leaves(padding):
+    text = f"BlockName=b1 Nodes=n[1-2]\nBlockName=b2 Nodes=n3\n{padding}BlockSizes=2,4\n"
+    fabric = parse_fabric(text, "file")
     assert (fabric.document()["leaves"], fabric.domains["n3"]) == (["b1", "b2"], "b2")
 
 
@@ -294,6 +311,7 @@ def test_the_source_that_places_the_most_hosts_wins(tmp_path, monkeypatch):
         ("SwitchName=a Nodes=n1\nSwitchName=b Nodes=n[2-", "n[2-"),
         ("SwitchName=a Nodes=n1\nSwitchName=b", "b has no nodes and no switches"),
         ("SwitchName=a Nodes=n1\nSwitchName=b Nodes=", "b has no nodes and no switches"),
+        ("BlockName=a Nodes=n1\nBlockName=b", "b has no nodes"),
         ("SwitchName=a Nodes=n1\nSwitchName=a Nodes=n2", "defined twice"),
         ("SwitchName=a Nodes=n1\nSwitchName=b Switches=a,b", "below itself"),
         ("SwitchName=a Nodes=n[1-99999999999]", "limit"),

@@ -1,5 +1,6 @@
 """Made-up InfiniBand fabrics, written as ibnetdiscover prints them, which ibsim also loads."""
 
+import re
 from collections import defaultdict
 
 from clusterctl.fabric.lint import lint
@@ -102,3 +103,17 @@ FAULTS = {
     "error slow-link node14 leaf2-0",
     "error slow-link leaf1-1 spine1",
 }
+
+
+def example():
+    """The dump of docs/fabric.svg. To draw it again:
+
+    python -m tests.fabric.trees > fabric.txt && clusterctl fabric draw fabric.txt -o docs/fabric.svg
+    """
+    tree = FatTree(groups=2, size=20, rails=4, spines=4).swap(nic(5, 1), nic(5, 2))
+    tree.slow(nic(33, 0), "1xHDR").unplug(("leaf1-2", 27))
+    return tree.text(lambda name: re.sub(r"node(\d+)", lambda host: f"gpu{int(host[1]) + 1:02}", name))
+
+
+if __name__ == "__main__":
+    print(example(), end="")
