@@ -98,7 +98,7 @@ def print_result(terminal: Terminal, result: Result, *, ceiling: float | None = 
     if result.withheld and result.verdict != "invalid":
         summary += f"; {result.withheld}"
     elif (peak := result.peak) and peak.busbw:
-        summary += f"; peak bus bandwidth {peak.busbw:.2f} GB/s at {format_size(peak.size_bytes)}"
+        summary += f"; peak bus bandwidth {_figure(peak.busbw)} GB/s at {format_size(peak.size_bytes)}"
         summary += f", {peak.busbw / ceiling:.0%} of the links' {ceiling:.0f} GB/s" if ceiling else ""
     terminal.line(_PAD, (result.verdict, f"bold {STATUS_STYLES[result.verdict]}"), summary)
     for reason in result.reasons:

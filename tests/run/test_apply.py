@@ -230,3 +230,12 @@ def test_hosts_by_label_with_output_shown_once_and_an_unknown_host(cluster, tmp_
     run = cluster.clusterctl_json("apply", path, "--hosts", "n1,n9", "--skip-unreachable")
     assert run["steps"][0]["hosts"] == ["n1"]
     assert run["warnings"] == ["left out n9: not a member of the cluster"]
+
+
+def test_a_plain_playbook_starts_without_the_slow_imports(tmp_path):
+    command = [*CLUSTERCTL, "apply", write(tmp_path, 'steps: [{name: s, run: ["true"]}]')]
+    command[1:1] = ["-X", "importtime"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stderr
+    imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert {"ray", "pydantic"} <= imported
+    assert not imported & {"jinja2", "rich", "networkx", "importlib.metadata", "urllib.request", "filelock"}

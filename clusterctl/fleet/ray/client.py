@@ -47,6 +47,10 @@ _DRIVER_SETTINGS = {
 _UNUSED = {
     "requests": (),
     "yaml": (),
+    "psutil": (),
+    "multiprocessing": (),
+    "tracemalloc": (),
+    "google.protobuf.internal.python_message": (),
     "ray.util.iter": (),
     "ray.util.rpdb": (),
     "ray._private.runtime_env.conda": ("get_uri",),
