@@ -11,12 +11,12 @@ from clusterctl.cli.show import INDENT, MAX_ROWS, print_heading, shorten
 from clusterctl.export.comparison import (
     Comparison,
     OutputChange,
-    RunDifference,
     StepComparison,
     compare_stored,
     comparison_json,
     judgement,
 )
+from clusterctl.export.differences import RunDifference
 from clusterctl.export.names import figure, step_label
 from clusterctl.model.units import format_duration, format_size
 from clusterctl.store import Store

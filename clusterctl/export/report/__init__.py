@@ -10,7 +10,8 @@ from markupsafe import Markup
 
 from clusterctl import topology
 from clusterctl.export import names
-from clusterctl.export.comparison import host_facts, judgement, run_differences
+from clusterctl.export.comparison import judgement
+from clusterctl.export.differences import host_facts, run_differences
 from clusterctl.export.names import step_path
 from clusterctl.export.report import chart
 from clusterctl.export.report.benchmarks import benchmarks
