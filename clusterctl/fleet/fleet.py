@@ -20,7 +20,7 @@ from clusterctl.fleet.agent import gpu_users
 from clusterctl.fleet.cluster import Cluster, Member, connect, members, slurm
 from clusterctl.fleet.launch import RunningLaunch
 from clusterctl.fleet.links import Answers, Heartbeat, Link, Transport, by_reason, gather
-from clusterctl.fleet.network import Silence
+from clusterctl.fleet.network import Silence, dial_all
 from clusterctl.model.errors import UnreachableError, suggest
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import Launch, Outcome, Output
@@ -41,9 +41,6 @@ class Agents(Protocol):
     def name(self, member: Member) -> str: ...
 
     def reach(self, member: Member) -> Transport: ...
-
-    def probe(self, member: Member) -> str | None:
-        """Why the host cannot be reached; None when it can."""
 
     def retire_others(self, members: list[Member]) -> None: ...
 
@@ -250,18 +247,11 @@ class Fleet:
 
     def _dial(self, fresh: list[Member], links: Mapping[str, Link]) -> set[str]:
         """Give up at once on those whose raylet takes no connection: Ray would wait a minute."""
-        if not fresh or self.embedded:
-            return set()
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(min(len(fresh), 128)) as pool:
-            problems = dict(
-                zip((each.name for each in fresh), pool.map(self._agents.probe, fresh), strict=True)
-            )
+        peers = {each.name: (each.ip, each.port) for each in fresh if each.port and not self.embedded}
+        problems = dial_all(peers) if peers else {}
         for name, problem in problems.items():
-            if problem:
-                links[name].lose(f"its Ray node does not answer ({problem})")
-        return {name for name, problem in problems.items() if problem}
+            links[name].lose(f"its Ray node does not answer ({problem})")
+        return set(problems)
 
     def _unreachable(self, left_out: Mapping[str, str]) -> UnreachableError:
         unknown = [name for name in left_out if name not in self.members]

@@ -72,7 +72,7 @@ def controller(count, path, hold_s):
 
         agents.name = lambda member: member.name
         agents.reach = lambda member: lambda *call: send(member.name, *call)
-        agents.retire_others = agents.probe = lambda _: None
+        agents.retire_others = lambda _: None
         members = {f"h{n}": dataclasses.replace(cluster.local, name=f"h{n}", port=0) for n in range(count)}
         real_init(self, dataclasses.replace(cluster, members=members), agents, *rest)
 

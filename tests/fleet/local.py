@@ -37,9 +37,6 @@ class LocalAgents:
     def find(self, name):
         return lambda *args: asyncio.run_coroutine_threadsafe(self._do(name, *args), self._loop)
 
-    def probe(self, member):
-        return None
-
     def retire_others(self, members):
         pass
 

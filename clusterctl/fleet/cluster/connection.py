@@ -15,8 +15,9 @@ from clusterctl.fleet import network
 from clusterctl.fleet.cluster import credentials, members, membership, slurm
 from clusterctl.fleet.cluster.members import Member
 from clusterctl.fleet.ray import client
+from clusterctl.fleet.ray.commands import NodeSpec
 from clusterctl.fleet.ray.head import Head
-from clusterctl.fleet.ray.node import NodeSpec, describe_end, temporary_node
+from clusterctl.fleet.ray.node import describe_end, temporary_node
 from clusterctl.model import paths
 from clusterctl.model.errors import UnreachableError
 

@@ -17,8 +17,9 @@ from clusterctl.fleet.cluster import credentials, members, membership
 from clusterctl.fleet.cluster.credentials import Token
 from clusterctl.fleet.cluster.membership import Membership, Settings
 from clusterctl.fleet.ray import client
+from clusterctl.fleet.ray.commands import NodeSpec, Ports
 from clusterctl.fleet.ray.head import Head
-from clusterctl.fleet.ray.node import NodeSpec, Ports, RayNode, describe_end
+from clusterctl.fleet.ray.node import RayNode, describe_end
 from clusterctl.model import paths
 from clusterctl.model.errors import InputError, UnreachableError, WorkError
 

@@ -29,7 +29,8 @@ from typing import Any
 from clusterctl.fleet import network
 from clusterctl.fleet.cluster import members
 from clusterctl.fleet.ray import client
-from clusterctl.fleet.ray.node import NodeSpec, temporary_node
+from clusterctl.fleet.ray.commands import NodeSpec
+from clusterctl.fleet.ray.node import temporary_node
 from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError, UnreachableError
 from clusterctl.model.hosts import fold

@@ -12,7 +12,6 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from clusterctl.fleet import network
 from clusterctl.fleet.cluster import Cluster, Member
 from clusterctl.fleet.links import Transport
 from clusterctl.fleet.ray.client import code_digest, sources
@@ -74,9 +73,6 @@ class Actors:
             **({} if self._cluster.embedded else lasting),
         ).remote(self._code_for(member))
         return lambda *args: _send(handle, args)
-
-    def probe(self, member: Member) -> str | None:
-        return network.dial(member.ip, member.port)
 
     def retire_others(self, members: list[Member]) -> None:
         """Agents of other versions on these hosts leave once their runs are over."""
