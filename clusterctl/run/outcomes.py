@@ -75,6 +75,18 @@ def judged(done: Done, bounds: Sequence[FigureBound], warn: Warn) -> Done:
     return changed if verdict.hosts == done.outcomes else _failing(changed)
 
 
+def as_one_run(done: Done) -> Done:
+    """One of many runs. The median host is known only after the last, but a missing figure fails this one."""
+    needed = [each.figure for each in done.bounds if each.of_median and each.figure != DURATION]
+    hosts = tuple(
+        replace(each, status="failed", error=_lacking(missing[0], each))
+        if each.status == "ok" and (missing := [name for name in needed if name not in each.figures])
+        else each
+        for each in done.outcomes
+    )
+    return done if hosts == done.outcomes else _failing(replace(done, outcomes=hosts))
+
+
 def _failing(done: Done) -> Done:
     """Failed, if one of its hosts has."""
     if all(each.status != "failed" for each in done.outcomes):

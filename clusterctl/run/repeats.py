@@ -5,6 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import HostOutcome, StepRecord
@@ -15,6 +16,9 @@ from clusterctl.run.outcomes import DURATION, shown
 
 MAX_FAILURES_IN_A_ROW = 10  # of every host, after which there is nothing more to learn
 MAX_LINES = 32  # of a summary; the record has every host
+
+
+T = TypeVar("T", Done, StepRecord)
 
 
 @dataclass
@@ -32,14 +36,7 @@ class Repeats:
         self._hosts: dict[str, _HostRuns] = {}
         self._count = self._unblamed = 0
 
-    def add(
-        self,
-        run: Done | StepRecord,
-        hosts: Sequence[str],
-        duration_s: float,
-        early_s: Mapping[str, float] | None = None,
-    ) -> None:
-        """`early_s` says how much sooner than the run itself a host was done."""
+    def add(self, run: Done | StepRecord, hosts: Sequence[str]) -> None:
         if run.status == "skipped" or run.error_kind in ("busy", "interrupted"):
             return
         unblamed = run.status == "failed" and all(each.status != "failed" for each in run.outcomes)
@@ -55,8 +52,7 @@ class Repeats:
                 runs.first_failure = runs.first_failure or each
             elif unblamed and each.status == "stopped":
                 runs.unblamed = runs.unblamed or each
-            own_s = max(0, duration_s - (early_s or {}).get(each.host, 0))
-            for name, value in {**({DURATION: own_s} if each.status == "ok" else {}), **each.figures}.items():
+            for name, value in each.figures.items():
                 runs.figures.setdefault(name, array("d")).append(value)
 
     def outcomes(self) -> tuple[HostOutcome, ...]:
@@ -83,6 +79,17 @@ class Repeats:
         if self._unblamed:
             runs = plural(self._count, "run")
             yield f"{fold(self._hosts)}: {self._unblamed} of {runs} failed with no one host to blame"
+
+
+def timed(run: T, duration_s: float, early_s: Mapping[str, float]) -> T:
+    """With the time of each host that passed. `early_s` is how much sooner than the run it was done."""
+    hosts = (
+        replace(each, figures={DURATION: max(0, duration_s - early_s.get(each.host, 0)), **each.figures})
+        if each.status == "ok"
+        else each
+        for each in run.outcomes
+    )
+    return replace(run, outcomes=tuple(hosts))
 
 
 def _summed(runs: _HostRuns) -> HostOutcome:

@@ -19,8 +19,8 @@ from clusterctl.model.units import format_duration
 from clusterctl.plan.records import learn_secrets, rank_records, started_ranks, step_record, thinned
 from clusterctl.plan.verb import Cell, Done, FigureBound
 from clusterctl.run.execution import Attempt, Execution, Retrying
-from clusterctl.run.outcomes import Launched, judged, output_variables, with_hosts
-from clusterctl.run.repeats import MAX_FAILURES_IN_A_ROW, Repeats
+from clusterctl.run.outcomes import Launched, as_one_run, judged, output_variables, with_hosts
+from clusterctl.run.repeats import MAX_FAILURES_IN_A_ROW, Repeats, timed
 from clusterctl.store import StoreError
 
 CellOutput = Callable[[Cell, Output], None]
@@ -199,11 +199,12 @@ class CellRunner:
             self._cell = planned
 
     def _once(self, locks: ExitStack | None) -> Done:
-        cell, self._launched = self._cell, None
+        cell, self._launched, started = self._cell, None, time.monotonic()
         assert cell.action is not None
         try:
             if locks is not None:
                 locks.enter_context(self.exclusive(cell.hosts))
+                started = time.monotonic()
             done = cell.action.execute(self)
         except StoreError:
             raise
@@ -225,6 +226,10 @@ class CellRunner:
             if each.outputs:
                 self._secrets.learn(each.outputs)
                 self._execution.variables.setdefault(each.host, {}).update(output_variables(each.outputs))
+        if cell.repeat_for_s:
+            done = timed(done, time.monotonic() - started, self.early_s)
+        if any(each.repeat_for_s for each in (cell, *cell.within)):
+            done = as_one_run(done)
         return judged(done, [each for each in done.bounds if not each.of_median], self.warn)
 
     def _repeated(self, locks: ExitStack | None) -> Done:
@@ -232,15 +237,14 @@ class CellRunner:
         repeats, total_s = Repeats(), self._cell.repeat_for_s or 0
         deadline, kept, in_a_row = time.monotonic() + total_s, None, 0
         while kept is None or time.monotonic() < deadline:
-            started = time.monotonic()
-            self.progress(f"repeating for another {format_duration(max(0, deadline - started))}")
+            self.progress(f"repeating for another {format_duration(max(0, deadline - time.monotonic()))}")
             done, locks = self._once(locks), None
             if done.status != "failed" and self.cancel.is_set():
                 done = _INTERRUPTED
             if done.error_kind in ("busy", "interrupted") or done.status == "skipped":
                 kept = kept if kept and done.status == "skipped" else done
                 break
-            repeats.add(done, self._cell.hosts, time.monotonic() - started, self.early_s)
+            repeats.add(done, self._cell.hosts)
             kept = kept if kept and kept.status == "failed" else done
             passed = done.status != "failed" or any(each.status == "ok" for each in done.outcomes)
             if (in_a_row := 0 if passed else in_a_row + 1) == MAX_FAILURES_IN_A_ROW:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from clusterctl.fleet.names import left_out_lines
 from clusterctl.model.records import StepRecord
@@ -19,7 +19,7 @@ from clusterctl.plan.verb import Block, Cell, FigureBound
 from clusterctl.playbook.loading import HOST_KEY
 from clusterctl.run.execution import Execution, Retrying
 from clusterctl.run.outcomes import judge
-from clusterctl.run.repeats import MAX_FAILURES_IN_A_ROW, Repeats
+from clusterctl.run.repeats import MAX_FAILURES_IN_A_ROW, Repeats, timed
 from clusterctl.run.runner import CellRunner, Surroundings
 
 ABORT_WAIT_S = 3.0  # after a second Ctrl-C, for parallel hosts to kill their ranks and store their records
@@ -41,7 +41,7 @@ class _Ran:
     record: StepRecord
     index: int | None = None
     unjudged: tuple[FigureBound, ...] = ()  # against the median host, once every host has run
-    early_s: Mapping[str, float] | None = None
+    early_s: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def failed(self) -> bool:
@@ -232,7 +232,7 @@ def _units(cells: Sequence[Cell], depth: int) -> list[list[Cell]]:
 def _repeats(ran: Sequence[_Ran]) -> Repeats:
     repeats = Repeats()
     for each in ran:
-        repeats.add(each.record, each.record.hosts, each.record.duration_s, each.early_s)
+        repeats.add(timed(each.record, each.record.duration_s, each.early_s), each.record.hosts)
     return repeats
 
 

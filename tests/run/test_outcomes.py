@@ -206,3 +206,23 @@ def test_a_good_last_run_does_not_clear_the_hosts_of_a_failure_that_names_none(p
     (step,) = ran.steps
     assert (step.error, [each.status for each in step.outcomes]) == ("wrong data", ["stopped"] * 2)
     assert f"n[1-2]: 1 of {step.outcomes[0].runs} runs failed with no one host to blame" in ran.said
+
+
+@pytest.mark.parametrize(
+    "repeated",
+    ["repeat_for: 3s, {}", "repeat_for: 3s, each_host: true, parallel: all, steps: [{{name: a, {}}}]"],
+)
+def test_a_figure_that_is_missing_in_one_run_fails_its_host(play, repeated):
+    shell = "[ $HOST = n2 ] && mkdir $DIR/once || echo x=5 > $CLUSTERCTL_OUTPUT"
+    keys = repeated.format(f"expect: {{x: {{min: 90% of median}}}}, shell: '{shell}'")
+    (failed,) = (step for step in play(f"steps: [{{name: s, {keys}}}]").steps if step.status == "failed")
+    assert failed.error.startswith("n2: ")
+    assert "x was not written" in failed.error
+
+
+def test_a_plain_limit_on_the_time_of_each_run(play):
+    text = (
+        "steps: [{name: s, repeat_for: 1ms, expect: {duration_s: {min: 0.5, max: 600}}, run: [sleep, '0.5']}]"
+    )
+    assert play(text, "n1").brief == ["s ok n1"]
+    assert "duration_s: " in play(text.replace("600", "0.5"), "n1").steps[0].error
