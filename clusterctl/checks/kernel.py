@@ -34,7 +34,7 @@ def _judge(log: KernelLog | str, policy: Policy, collected: Collected) -> Iterat
     current = [event for event in events if not event.ended_by]
     causes = [each for each in current if each.check == "xid" and _is_cause(each)]
     followers = [event for event in current if _follows(event, causes)]
-    for (check, device), own in _by_device([each for each in current if each not in followers]).items():
+    for (check, device), own in _by_device([each for each in current if not _follows(each, causes)]).items():
         yield _finding(check, device, own)
     for (_, device), own in _by_device(followers).items():
         yield f"{device}: {_name(own[0])} only follows from the fault of {causes[0].device}"

@@ -11,7 +11,7 @@ from clusterctl.checks.host import LocalHost, Unreadable
 from clusterctl.checks.kernel_lines import BUS, FAMILIES, Meaning
 from clusterctl.topology.element import normal_busid
 
-MAX_EVENTS = 4096  # kinds of event, each on one device
+MAX_EVENTS = 1024  # kinds of event, each on one device
 
 # People mask the bus id, and a terminal may break the line before the number.
 _XID = re.compile(rf"\b(s?)xid \((?=pci:|\d{{4}}:)(?:pci:)?({BUS})?[^)]{{0,40}}\): ?(\d{{1,6}}\b)?(.*)")
@@ -174,12 +174,12 @@ class KernelLogReader:
             return
         # Where the clock has run on, there was no reboot, which a GPU that fell off the bus needs.
         now = _since_boot(line) or 0
-        lost = [
-            burst.event
+        lost = {
+            burst.event.device
             for burst in self._bursts.values()
             if burst.event.code == table.OFF_THE_BUS and (_since_boot(burst.last_line) or now) < now
-        ]
-        self._end("driver load", line, lambda event: event.check in _NVIDIA and event not in lost)
+        }
+        self._end("driver load", line, lambda event: event.check in _NVIDIA and event.device not in lost)
 
     def _recovered(self, recovery: table.Recovery, line: str) -> None:
         bus = _BUS.search(line)

@@ -1,10 +1,13 @@
-"""The acceptance playbook on four test-bed hosts: ten runs as they are, and one with a host throttled."""
+"""The acceptance playbook on four test-bed hosts: ten runs as they are, and one with a host throttled.
+
+python -m tests.benchmarks.acceptance [ROUNDS]
+"""
 
 import sys
 import time
 
 from tests.bed import Bed
-from tests.benchmarks.measure import spread
+from tests.benchmarks.measure import spread, verdict
 from tests.support import ROOT
 
 
@@ -22,10 +25,15 @@ def main(rounds=10):
             print(done.stdout[-2000:])
         passed = sum(done.returncode == 0 for done, _ in runs)
         print(f"like hosts: {passed} of {rounds} runs passed, in {spread([took for _, took in runs])}")
+        print(f"  false failures: {rounds - passed}{verdict(rounds - passed, 0)}")
+        print(*(f"  {line}" for line in runs[0][0].stdout.splitlines() if "Could not run" in line), sep="\n")
         bed.throttle("n3")
         done, took = accept(bed)
         last = done.stdout.splitlines()[-1]
         print(f"n3 at 100 Mbit/s: exit {done.returncode} in {took:.0f} s; last line: {last}")
+        print(
+            f"  it fails and names n3 alone: {'met' if (done.returncode, last) == (1, 'FAILED: n3') else 'MISSED'}"
+        )
 
 
 if __name__ == "__main__":
