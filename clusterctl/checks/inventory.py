@@ -61,6 +61,10 @@ def _listed(host: str, collected: engine.Collected) -> HostInventory:
             unread[name] = data.trouble[1]
         elif listing := engine.CHECKS[name].components:
             components += listing(data)
+        gpus = data.gpus if isinstance(data, Accelerators) else ()
+        for gpu in (gpu for gpu in gpus if not gpu.serial):
+            if gpu.trouble and gpu.trouble[0] != "withheld":
+                unread[gpu.device] = gpu.trouble[1]
     return HostInventory(host, tuple(components), unread)
 
 

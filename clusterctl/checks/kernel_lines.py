@@ -118,7 +118,7 @@ _MLX5 = {
     r"timeout\. will cause a leak": _error("reboot", "the NIC's firmware did not answer"),
     "firmware internal error": _warning("watch", "the NIC's firmware reported an error"),
     "tx timeout detected": _warning("watch", "a send queue hung"),
-    ": link down": LINK_DOWN,
+    " link down": LINK_DOWN,
     "available pcie bandwidth, limited by": _warning("inspect", "its PCIe link is slower than it can use"),
 }
 _DISKS = {

@@ -177,7 +177,8 @@ class KernelLogReader:
         lost = {
             burst.event.device
             for burst in self._bursts.values()
-            if burst.event.code == table.OFF_THE_BUS and (_since_boot(burst.last_line) or now) < now
+            if burst.event.code == table.OFF_THE_BUS and not burst.event.ended_by
+            if (_since_boot(burst.last_line) or now) < now
         }
         self._end("driver load", line, lambda event: event.check in _NVIDIA and event.device not in lost)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from clusterctl.model.errors import InputError, suggest
 from clusterctl.model.text import read_text
+from clusterctl.topology.element import normal_busid
 
 SITE_FILE = "/etc/clusterctl/health.yaml"
 DEADLINE_S = 20.0
@@ -59,8 +60,8 @@ class Policy:
         return self.thresholds.get(name, THRESHOLDS[name])
 
     def muted(self, check: str, device: str | None) -> bool:
-        here = (device or "").lower()
-        return any(each.check == check and (each.device or here).lower() == here for each in self.mutes)
+        here = normal_busid(device or "")
+        return any(each.check == check and normal_busid(each.device or here) == here for each in self.mutes)
 
     def changes(self) -> Iterator[str]:
         for name, value in self.thresholds.items():

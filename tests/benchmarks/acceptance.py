@@ -31,9 +31,8 @@ def main(rounds=10):
         done, took = accept(bed)
         last = done.stdout.splitlines()[-1]
         print(f"n3 at 100 Mbit/s: exit {done.returncode} in {took:.0f} s; last line: {last}")
-        print(
-            f"  it fails and names n3 alone: {'met' if (done.returncode, last) == (1, 'FAILED: n3') else 'MISSED'}"
-        )
+        named = (done.returncode, last) == (1, "FAILED: n3")
+        print(f"  it fails and names n3 alone: {'met' if named else 'MISSED'}")
 
 
 if __name__ == "__main__":

@@ -449,6 +449,7 @@ def test_the_command(tmp_path):
             1,
             "link_flaps is set to 3 (default 0)",
         ),
+        ("", ["--mute", "xid:00000000:1B:00.0"], 0, "muted: 0000:1b:00.0"),
         ("", ["--mute", "xids"], 2, "did you mean 'xid'"),
         ("", ["--threshold", "link_flaps=nan"], 2, "must be a number"),
         ("thresholds: {flaps: 2}", [], 2, "no threshold 'flaps'"),

@@ -223,3 +223,10 @@ def test_the_commands(host, nvml):
         f"accelerator,{SECOND},NVIDIA H100 80GB HBM3,80 GiB,1650000001,"
         in clusterctl("inventory", "--local", "--csv", env=env).stdout
     )
+
+
+def test_inventory_says_that_a_lost_gpu_was_not_read(nvml, tmp_path):
+    (tmp_path / "nvml").write_text("1 all !15\n")
+    env = {"LD_LIBRARY_PATH": str(nvml), "NVML_STANDIN": str(tmp_path / "nvml")}
+    [host] = clusterctl_json("inventory", "--local", env=env, expect=1)["hosts"]
+    assert host["why_unread"] == {"0000:1b:00.0": "NVML says: GPU is lost"}
