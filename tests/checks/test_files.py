@@ -108,6 +108,13 @@ def expect(words):
             smi_xml("<clocks_throttle_reason_hw_slowdown>Active</clocks_throttle_reason_hw_slowdown>"),
             ["slowdown error inspect"],
         ),
+        (
+            smi_xml(
+                f"<retired_pages>{'<retired_page_address>0x1</retired_page_address>' * 20}"
+                "<pending_retirement>Yes</pending_retirement></retired_pages>"
+            ),
+            ["row-remap error reset"],
+        ),
         (amd_smi(), []),
         (json.dumps([{"ecc": {"total_uncorrectable_count": 2.0}, "gpu": 3.0}]), ["ecc error reset GPU3"]),
         (amd_smi(ecc="N/A", ecc_blocks={"UMC": {"uncorrectable_count": "2"}}), ["ecc error reset"]),

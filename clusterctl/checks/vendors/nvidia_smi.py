@@ -124,7 +124,7 @@ def _name(text: str) -> str:
 def _gpu(busid: str, values: _Values) -> GpuState:
     generation, width = values.under("pcie_generation", "pcie_gen"), values.under("link_width", "link_widths")
     remapped = values.under("remapped_rows", until="temperature")
-    retired = values.under("retired_pages", until="remapped_rows")
+    retired = values.under("retired_pages", until="remapped_rows", most=200)  # XML lists each page
     pending = [
         remapped.flag("pending", "remapped_row_pending"),
         retired.flag("pending", "pending_page_blacklist", "pending_blacklist", "pending_retirement"),
