@@ -14,6 +14,7 @@ from clusterctl.cli.output import Terminal
 from clusterctl.cli.topo_show import print_summary
 from clusterctl.model.binding import Pin
 from clusterctl.model.errors import InputError
+from clusterctl.model.text import strip_colour
 from clusterctl.topology import bind, draw, load
 from clusterctl.topology.summary import Summary
 from clusterctl.topology.wrapper import job_cpus, local_rank
@@ -52,7 +53,8 @@ def test_a_wide_matrix_is_printed_in_blocks_that_fit_the_terminal(capsys, monkey
     terminal = Terminal()
     terminal.interactive = True
     print_summary(Summary(sample("xgmi-16gpu"), "raw"), terminal)
-    headers = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("    ")]
+    text = strip_colour(capsys.readouterr().out)
+    headers = [line.split() for line in text.splitlines() if line.startswith("    ")]
     blocks = [[f"GPU{dev}" for dev in range(first, first + 8)] for first in (0, 8)]
     assert [each for each in headers if each in blocks] == blocks * 2
 
