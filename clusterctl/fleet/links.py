@@ -23,7 +23,8 @@ T = TypeVar("T")
 CANCEL_CHECK_S = 0.25  # a threading.Event cannot be waited for together with something else
 GROUP_SIZE = 64  # hosts whose leases one call renews
 FEW_HOSTS = 8  # so few are renewed directly
-_CHECK_S = 60.0
+_CHECK_S = 60.0  # how long a host may go without a call of its own
+_BACKLOG_S = 30.0
 _MOST_REASONS = 8
 
 Transport = Callable[..., Future[Any]]  # its future raises ConnectionError when the agent is gone
@@ -42,6 +43,7 @@ class Link:
         self.refused = False  # lost by an answer, not by silence
         self.expired = False  # lost through our own silence
         self.answered_at = time.monotonic()  # to a call of ours, not a relay's
+        self.renewed_at = time.monotonic()  # when we sent the last renewal that it answered
         self._transport = transport
         self._lock = threading.Lock()
         self._pending: set[Future[Any]] = set()
@@ -73,8 +75,13 @@ class Link:
         for link in (self, *others):
             link.lease_s = lease_s
 
+        sent_at = time.monotonic()
+
         def note(answer: Future[list[bool]]) -> None:
-            for link, renewed in () if answer.exception() else zip(others, answer.result(), strict=True):
+            if answer.exception():
+                return
+            self.renewed_at = sent_at
+            for link, renewed in zip(others, answer.result(), strict=True):
                 if renewed:
                     link.silence.heard()
 
@@ -163,17 +170,24 @@ class Heartbeat:
     def _run(self) -> None:
         since_beat_s = 0.0
         while not self._over.wait(TICK_S):
-            for link in list(self.links.values()):
-                if link.lost:
-                    link.silence.close()
-                elif link.silence.outlasts(self.lease_s):
-                    link.lose(f"it has not answered for {self.lease_s:g} s", detach=True)
+            self._count_silence(list(self.links.values()))
             if not (since_beat_s := (since_beat_s + TICK_S) % BEAT_S):
                 self._renew([link for link in list(self.links.values()) if not link.lost])
             for watcher in list(self.watchers):
                 watcher()
         for link in list(self.links.values()):
             link.silence.close()
+
+    def _count_silence(self, links: list[Link]) -> None:
+        """While answers come in, but only to old calls, we are the slow one, and hosts get more time."""
+        now = time.monotonic()
+        busy = any(now - link.answered_at < BEAT_S for link in links)
+        behind = busy and all(now - link.renewed_at > 3 * BEAT_S for link in links)
+        for link in links:
+            if link.lost:
+                link.silence.close()
+            elif link.silence.outlasts(self.lease_s + _BACKLOG_S * behind):
+                link.lose(f"it has not answered for {self.lease_s:g} s", detach=True)
 
     def _renew(self, links: list[Link]) -> None:
         size = GROUP_SIZE if len(links) > FEW_HOSTS else 1

@@ -160,3 +160,19 @@ def test_a_run_whose_controller_is_cut_off_is_not_shown_as_running_and_still_get
     assert unreachable() == [True]
     cluster.mend("n3")
     cluster.clusterctl("runs", "wait", run, expect=130)
+
+
+@pytest.mark.parametrize(
+    ("answered_s", "renewed_s", "borne_s"),
+    [(0, 9, 39.5), (0, 1, 9.5), (9, 9, 9.5)],
+    ids=["behind", "up", "cut"],
+)
+def test_a_backlog_of_answers_is_not_blamed_on_a_host(answered_s, renewed_s, borne_s):
+    silent, other = (links.Link(name, "", None, "", network.Silence(None)) for name in "ab")
+    silent.answered_at = silent.renewed_at = time.monotonic() - 9
+    heartbeat = links.Heartbeat()
+    heartbeat.stop()
+    while not silent.lost:
+        other.answered_at, other.renewed_at = time.monotonic() - answered_s, time.monotonic() - renewed_s
+        heartbeat._count_silence([silent, other])
+    assert silent.silence.seconds == borne_s
