@@ -8,7 +8,7 @@
 # Slurm gives this script neither PATH nor HOME.
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=${HOME:-/root}
 CLUSTERCTL=clusterctl
-HEALTH_FLAGS=()       # such as (--mute clock)
+HEALTH_FLAGS=()       # such as (--mute pcie)
 MOST_DRAINED=25       # percent of all nodes that this script may have drained; always at least one
 RESUME=yes
 conf=$(dirname "$0")/slurm-health.conf

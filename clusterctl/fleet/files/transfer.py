@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from clusterctl.fleet.files import disk
 from clusterctl.fleet.files.manifest import Entry, sha256_of
 from clusterctl.fleet.links import Answers
-from clusterctl.model.errors import WorkError
+from clusterctl.model.errors import ClusterctlError, WorkError
 from clusterctl.model.paths import short_hostname
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ CHUNK_FILES = 2000
 CHUNKS_AHEAD = 3
 FAN_OUT = 4  # how many hosts get a chunk from one that has it
 CHUNK_TIMEOUT_S = 300
+RELAY_CHECK_S = 2
 DISK_TIMEOUT_S = 3600  # for reading a whole folder back
 
 
@@ -157,19 +159,15 @@ def send(
     for host, (_, pieces) in wanted.items():
         groups[pieces].append(host)
     for pieces, hosts in groups.items():
-        for chunk, original, copies in _spread(fleet, root, pieces, hosts, cancel):
-            args = {host: (wanted[host][0], chunk, copies[host]) for host in hosts}
-            failed = fleet.each(write, args, timeout_s=CHUNK_TIMEOUT_S, cancel=cancel).errors
-            # The fault may lie with the host that passed the chunk on.
-            again = {host: args[host][:2] for host in failed if copies[host] is not original}
-            mended = fleet.each(write, again, original, timeout_s=CHUNK_TIMEOUT_S, cancel=cancel).values
+        for chunk in _spread(fleet, root, pieces, hosts, cancel):
+            failed = chunk.write({host: wanted[host][0] for host in hosts})
             for host in list(hosts):
-                if host in failed and host not in mended:
+                if host in failed:
                     sent.errors[host] = failed[host]
                     del sent.values[host]
                     hosts.remove(host)
                 else:
-                    sent.values[host] += sum(piece.size_bytes for piece in chunk)
+                    sent.values[host] += sum(piece.size_bytes for piece in chunk.pieces)
             if not hosts:
                 break
             progress(f"sending: {sum(sent.values.values()) / total_bytes:.0%} of {total_bytes / 1e6:,.1f} MB")
@@ -178,40 +176,89 @@ def send(
 
 def _spread(
     fleet: Fleet, root: Path, pieces: Pieces, hosts: Sequence[str], cancel: threading.Event
-) -> Iterator[tuple[Pieces, Any, dict[str, Any]]]:
-    """Each chunk in order, with its object in Ray's store here, and the object from which each host reads it.
+) -> Iterator[_Chunk]:
+    """Each chunk in order, once it has reached the hosts.
 
-    A chunk leaves the controller once, and goes down a tree of hosts. Its root changes with each chunk, and
-    several chunks are on their way at once, so every host's link is used.
+    The root of the tree changes with each chunk, and several are on their way at once, so every link is used.
     """
-
-    def hop(sources: dict[str, Any], relays: Sequence[str]) -> dict[str, Any]:
-        args = {host: (data, fleet.share if host in relays else None) for host, data in sources.items()}
-        return sources | fleet.each(_receive, args, timeout_s=CHUNK_TIMEOUT_S, cancel=cancel).values
-
-    def leave(chunk: Pieces, order: list[str]) -> tuple[Any, dict[str, Any]]:
-        original = fleet.share(read(root, chunk))
-        return original, hop(dict.fromkeys(order[:1], original), order[:1]) if order[1:] else {}
-
-    def descend(chunk: Pieces, order: list[str], left: Future[Any]) -> tuple[Pieces, Any, dict[str, Any]]:
-        original, copies = left.result()
-        relays = order[: (len(order) - 2) // FAN_OUT + 1]
-        while 0 < len(copies) < len(order):
-            level = range(len(copies), min(len(copies) * FAN_OUT + 1, len(order)))
-            sources = {order[index]: copies[order[(index - 1) // FAN_OUT]] for index in level}
-            copies |= {host: data or sources[host] for host, data in hop(sources, relays).items()}
-        return chunk, original, defaultdict(lambda: original, copies)
-
-    ahead: deque[Future[Any]] = deque()
+    ahead: deque[Future[_Chunk]] = deque()
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(CHUNKS_AHEAD) as later:
-        for number, chunk in enumerate(chunks(pieces)):
+        for number, each in enumerate(chunks(pieces)):
             others = deque(host for host in hosts if host != short_hostname())
             others.rotate(-number)
-            ahead.append(later.submit(descend, chunk, list(others), first.submit(leave, chunk, list(others))))
+            left = first.submit(_Chunk, fleet, root, each, list(others), cancel)
+            ahead.append(later.submit(lambda left: left.result().descend(), left))
             if len(ahead) == CHUNKS_AHEAD:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+
+
+class _Chunk:
+    """It leaves the controller once, through Ray's object store, and goes down a tree of hosts."""
+
+    def __init__(
+        self, fleet: Fleet, root: Path, pieces: Pieces, order: list[str], cancel: threading.Event
+    ) -> None:
+        self.pieces = pieces
+        self._fleet, self._root, self._order, self._cancel = fleet, root, order, cancel
+        self._relays = order[: (len(order) - 2) // FAN_OUT + 1]
+        self._original = fleet.share(read(root, pieces))
+        self._spare: Any = None
+        self._copies: dict[str, Any] = {}  # the object from which each host reads it
+        if self._relays:
+            self._hop({order[0]: self._original})
+
+    def descend(self) -> _Chunk:
+        order, copies = self._order, self._copies
+        while 0 < len(copies) < len(order):
+            level = range(len(copies), min(len(copies) * FAN_OUT + 1, len(order)))
+            self._hop({order[index]: copies[order[(index - 1) // FAN_OUT]] for index in level})
+        return self
+
+    def write(self, folders: Mapping[str, Path]) -> dict[str, ClusterctlError]:
+        """Returns why hosts failed. Each gets a second try, since the fault may lie with its relay."""
+        args = {
+            host: (folders[host], self.pieces, self._copies.get(host, self._original)) for host in folders
+        }
+        failed = self._each(write, args).errors
+        again = {host: (folders[host], self.pieces, self._anew()) for host in failed}
+        mended = self._fleet.each(write, again, timeout_s=CHUNK_TIMEOUT_S, cancel=self._cancel).values
+        return {host: error for host, error in failed.items() if host not in mended}
+
+    def _hop(self, sources: Mapping[str, Any]) -> None:
+        share = dict.fromkeys(self._relays, self._fleet.share)
+        received = self._each(
+            _receive, {host: (data, share.get(host)) for host, data in sources.items()}
+        ).values
+        for host, data in sources.items():
+            self._copies[host] = (received[host] or data) if host in received else self._anew()
+
+    def _each(self, function: Callable[..., Any], args: Mapping[str, tuple[Any, ...]]) -> Answers[Any]:
+        givers = [host for host in self._relays if host in self._copies]
+        stop = _RelayLost(self._fleet, givers, self._cancel)
+        return self._fleet.each(function, args, timeout_s=CHUNK_TIMEOUT_S, cancel=stop)
+
+    def _anew(self) -> Any:
+        """Another object, because Ray may ask the lost host for the original."""
+        self._spare = self._spare or self._fleet.share(read(self._root, self.pieces))
+        return self._spare
+
+
+class _RelayLost(threading.Event):
+    """Set when cancelled, or when a relay is lost: Ray would wait for its data for many minutes."""
+
+    def __init__(self, fleet: Fleet, relays: Sequence[str], cancel: threading.Event) -> None:
+        super().__init__()
+        self._fleet, self._relays, self._cancel = fleet, relays, cancel
+        self._checked_at = time.monotonic()
+
+    def is_set(self) -> bool:
+        if time.monotonic() - self._checked_at > RELAY_CHECK_S:
+            if self._fleet.each(os.getpid, self._relays, cancel=self._cancel).errors:
+                self.set()
+            self._checked_at = time.monotonic()
+        return self._cancel.is_set() or super().is_set()
 
 
 def _receive(data: bytes, share: Callable[[bytes], Any] | None) -> Any:

@@ -120,7 +120,7 @@ class SlurmBed(Bed):
         return wait_until(state, 240, f"job {job}"), self.log(job)
 
     def leftovers(self):
-        """Processes, shared memory, node folders and tokens."""
+        """Processes, shared memory, node folders, empty run folders and tokens."""
         daemons = ("slurmctld", "slurmscriptd", "slurmd", "munged")
         found = [
             each.command for host in self.hosts for each in self.processes(host) if each.name not in daemons
@@ -128,4 +128,9 @@ class SlurmBed(Bed):
         for host in self.hosts:
             found += self.path(host, "/dev/shm").iterdir()
             found += self.path(host, self.folder / "local/tmp").glob("*/*")
+        found += [
+            path
+            for path in self.work.glob("*/.local/state/clusterctl/hosts/*/runs/*")
+            if not any(each.is_file() for each in path.rglob("*"))
+        ]
         return found + [path for name in ("tokens", "cluster.json") for path in self.work.rglob(name)]

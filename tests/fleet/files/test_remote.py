@@ -152,3 +152,16 @@ def test_a_copy_keeps_to_the_steps_timeout(cluster, place, tmp_path):
     step = {"name": "copy", "hosts": "n2", "timeout": "1s", "copy": {"from": "blob", "to": place / "blob"}}
     assert "n2: timed out after 1" in apply(cluster, tmp_path, step, expect=1)["steps"][0]["error"]
     assert not cluster.path("n2", place / "blob").exists()
+
+
+def test_a_host_that_is_cut_off_while_it_passes_a_chunk_on_fails_alone(cluster, place, tmp_path):
+    data = os.urandom(40 << 20)
+    cluster.throttle("n3", "8mbit")
+    before = sent_bytes(cluster, "n3")
+    argv = [*CLUSTERCTL, "cp", tree(tmp_path, {"blob": data}) / "blob", place / "blob"]
+    running = cluster.popen("n1", argv, stderr=subprocess.PIPE, text=True)
+    wait_until(lambda: sent_bytes(cluster, "n3") > before + (1 << 20), 120)
+    cluster.cut("n3")
+    stderr = running.communicate(timeout=100)[1]
+    assert running.returncode == 1 and "Passed: n[1-2,4-5]." in stderr, stderr
+    assert content(cluster.path("n5", place)) == {"blob": data}
