@@ -20,6 +20,7 @@ Kind = Literal["own", "killed", "ended", "warning", "vague"]
 _WEIGHTS = {"own": 2, "killed": 2, "ended": 1, "warning": 1, "vague": 0}
 _RANK = r"(?P<rank>\d{1,7})"
 _MEMBER = re.compile(r"(?i)\brank (\d{1,6}) nranks (\d{1,6})\b")
+_LISTED = re.compile(r"Rank +(\d{1,7}) .*Pid +(\d+) on +(\S+) device +(\d+)")  # by nccl-tests
 _ENDINGS = tuple(  # as Open MPI, Slurm, Cray's PALS, Lightning and MPI_Abort report them
     map(
         re.compile,
@@ -67,6 +68,7 @@ class Scan:
         self._failures: dict[tuple[Speaker, Kind], Failure] = {}
         self._watchdog = Watchdog()
         self._members: dict[tuple[str, ...], tuple[int, int]] = {}  # by host, pid and GPU: ranks, and its own
+        self._listed: dict[tuple[str, ...], int] = {}
         self._tracebacks: dict[Speaker, bool] = {}  # those under way; False if Python said that it ignores it
         self._threw = False
         self._root_cause: dict[str, str] | None = None
@@ -94,6 +96,10 @@ class Scan:
     def _member(self, line: str) -> int | None:
         """The rank that printed a message of NCCL's, by what it said on joining its largest communicator."""
         origin, joined = causes.ORIGIN.search(line), _MEMBER.search(line)
+        if (listed := _LISTED.search(line)) and len(self._listed) < _MOST_SPEAKERS:
+            self._listed[listed[3], listed[2], listed[4]] = int(listed[1])
+        if origin and origin.groups() in self._listed and not joined:
+            return self._listed[origin.groups()]
         if joined:
             self.size = max(self.size, int(joined[2]))
             if origin and int(joined[2]) == self.size:

@@ -507,6 +507,16 @@ LOGS = {
         [],
         "something new",
     ),
+    "nccl-tests lists its ranks": (
+        [
+            "#  Rank 11 Group  0 Pid  7 on  a device  0 [0x1] X",
+            NEW_WARNING,
+            "a: Test NCCL failure common.cu:1 'x'",
+        ],
+        "failed",
+        [11],
+        "something new",
+    ),
     "exceptions that the job outlived": (
         [
             *(

@@ -20,7 +20,7 @@ def test_stacks_under_yama_scope_1(tmp_path):
         guest.fetch()
     except subprocess.CalledProcessError as error:
         pytest.skip(f"needs Debian's kernel package, after `apt-get update`: {error.stderr}")
-    console = guest.boot(in_guest.__name__, tmp_path)
+    console = guest.boot(in_guest.__name__, tmp_path, plain=True)
     text = (tmp_path / "stacks.json").read_text()
     assert text, console
     found = json.loads(text)

@@ -98,20 +98,23 @@ def _hardware():
     return words
 
 
-def boot(module, out):
-    """Run `python -m module` in the guest, where `out` is /mnt, and return the console's text."""
+def boot(module, out, *, plain=False):
+    """Run `python -m module` in the guest, where `out` is /mnt, and return the console's text.
+
+    A `plain` guest has one CPU and no NICs, and starts much sooner.
+    """
     job = (
         f"cd {shlex.quote(str(ROOT))} && PATH=/usr/sbin:/usr/bin {shlex.quote(sys.executable)} -m {module}\n"
     )
     (out / "job.sh").write_text(job)
     argv = [
         *("qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-cpu", "max", "-m", "768M"),
-        *("-smp", "8,sockets=4,cores=2", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"),
+        *("-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"),
         *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
         *("-device", "virtio-9p-pci,bus=pcie.0,fsdev=host,mount_tag=host"),
         *("-fsdev", f"local,id=out,path={out},security_model=none"),
         *("-device", "virtio-9p-pci,bus=pcie.0,fsdev=out,mount_tag=out"),
-        *_hardware(),
+        *(() if plain else ("-smp", "8,sockets=4,cores=2", *_hardware())),
         *("-kernel", CACHE / "kernel", "-initrd", CACHE / "initrd"),
         *("-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check"),
     ]
