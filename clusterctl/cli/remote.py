@@ -58,7 +58,7 @@ class _Exec(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = list(args)
         rest = super().parse_args(ctx, args)
-        words = ctx.params.get("command") or ()
+        words: Sequence[str] = ctx.params.get("command") or []
         late = [word for word in words if word.partition("=")[0] == "--hosts"]
         if late and "--" not in given[: -len(words)]:
             raise click.UsageError(
