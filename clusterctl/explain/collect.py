@@ -21,7 +21,7 @@ from clusterctl.model import paths
 from clusterctl.model.hosts import Host
 
 GAP_S = 0.5  # between the two looks that tell a job that moves from one that does not
-_DUMP_WAIT_S = 4.0  # torch looks at its pipe once a second
+_DUMP_WAIT_S = 10  # torch looks at its pipe once a second, and a rank's first dump can take over 3 s
 _SPY_TIMEOUT_S = 10
 _RAS_TRIES, _RAS_TIMEOUT_S = 6, 5
 _STATES = {"R": "running", "S": "sleeping", "D": "blocked in the kernel", "T": "stopped", "t": "stopped"}
@@ -70,9 +70,12 @@ def inspect(ask_ras: bool, run_id: str) -> HostEvidence:
         found.processes = list(looks)
         found.gloo_moved = None if sent is None else sent != _gloo_bytes(mains)
         found.ras = reports.result() if reports else []
-    found.dumps = _await_dumps(env, asked, asked_at)
+    stopped = {rank for rank, main in mains.items() if main.state == "stopped"}
+    found.dumps = _await_dumps(env, [rank for rank in asked if rank not in stopped], asked_at)
     if not asked:
         found.missing.append("flight recorder: no rank has a dump pipe, which torch makes only for NCCL")
+    elif not found.dumps:
+        found.missing.append(f"flight recorder: no rank wrote its dump within {_DUMP_WAIT_S} s")
     return found
 
 

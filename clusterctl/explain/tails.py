@@ -1,5 +1,7 @@
 """The end of each rank's output, and when it came."""
 
+import io
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,6 +17,11 @@ if TYPE_CHECKING:
 
 _TAIL_BYTES = 16 << 10
 _PAUSE_S = 0.1  # lines closer together than this are one burst
+# What torch and NCCL print because we asked them for a dump or a report. A hung job prints these too.
+_ANSWER = re.compile(
+    rb"preparing to dump debug info|is deprecated; use TORCH_FR_|Dump signal received through pipe"
+    rb"|dumping nccl trace to|Flight Recorder (trace|debug info)|NCCL INFO (RAS|Mem Realloc) "
+)
 
 
 @dataclass(slots=True)
@@ -36,7 +43,10 @@ class Tails:
         for output in self._log:
             self.add(output)
 
-    def add(self, output: Output) -> None:
+    def add(self, output: Output) -> bool:
+        """False if the output only answers our own questions, and so is no sign of progress."""
+        if all(map(_ANSWER.search, io.BytesIO(output.data))):
+            return False
         tail = self._tails.get((output.host, output.rank))
         if tail is None:
             tail = self._tails[output.host, output.rank] = _Tail()
@@ -47,6 +57,7 @@ class Tails:
         if output.at and tail.at and output.at - tail.at > _PAUSE_S:
             tail.pauses_s.append(output.at - tail.at)
         tail.at = self.at = output.at
+        return True
 
     def speakers(self) -> Iterable[tuple[str, int | None]]:
         return list(self._tails)

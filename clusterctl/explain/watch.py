@@ -39,8 +39,8 @@ def supervise(
     watch = _Watch(fleet, launch, cancel, run_id, stall_s, folder, Tails(scrub))
 
     def receive(output: Output) -> None:
-        watch.progress_at = time.monotonic()
-        watch.tails.add(output)
+        if watch.tails.add(output):
+            watch.progress_at = time.monotonic()
         on_output(output)
 
     if stall_s or launch.timeout_s is not None:

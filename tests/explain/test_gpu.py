@@ -67,10 +67,20 @@ def test_a_stuck_rank_and_then_a_stopped_one(start, explain, tmp_path):
     assert explain("hung")[1] == [2]
 
 
-@pytest.mark.parametrize(("fault", "words"), [("asleep", "has not joined"), ("other", "called broadcast")])
-def test_stall(start, explain, tmp_path, fault, words):
+VERBOSE = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ALL", "TORCH_CPP_LOG_LEVEL": "INFO"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "words", "env"),
+    [
+        ("asleep", "has not joined", {}),
+        ("other", "called broadcast", {}),
+        ("asleep", "has not joined", VERBOSE),
+    ],
+)
+def test_stall(start, explain, tmp_path, fault, words, env):
     (tmp_path / "quiet").touch()
-    job = start(stall="25s")
+    job = start(stall="20s", env=env)
     (tmp_path / f"{fault}-1").touch()
     job.wait(100)
     found, ranks = explain("hung")

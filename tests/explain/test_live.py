@@ -236,15 +236,19 @@ pipe = os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] + rank + ".pipe"
 
 
 def test_dumps_are_asked_for_through_the_pipe(cluster, tmp_path):
+    """As torch does, a rank prints an error line for each dump, which must not count as progress."""
     script = f"""{RECORDER}
 os.mkfifo(pipe)
 reader = os.open(pipe, os.O_RDWR)
 print(pipe, file=open("{tmp_path}/pipe", "w"), end="", flush=True)
 while os.read(reader, 64):
+    print("[E102 ProcessGroupNCCL.cpp:1628] ProcessGroupNCCL preparing to dump debug info.", flush=True)
     open(path, "wb").write(data)
 """
-    keys = {"ranks": {"per_host": 1}, "env": {"PYTHONPATH": str(ROOT)}, "stall": "4s"}
-    found = apply(cluster, tmp_path, {"run": [sys.executable, "-c", script], **keys})["explanation"]
+    keys = {"ranks": {"per_host": 1}, "env": {"PYTHONPATH": str(ROOT)}, "stall": "4s", "timeout": "60s"}
+    step = apply(cluster, tmp_path, {"run": [sys.executable, "-c", script], **keys})
+    found = step["explanation"]
+    assert step["error_kind"] == "stall"
     assert culprits(found) == [(1, "n2")]
     assert "2 flight recorder dumps" in found["sources"]
     assert not any(cluster.path(host, (tmp_path / "pipe").read_text()).exists() for host in ("n1", "n2"))
