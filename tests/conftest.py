@@ -16,6 +16,7 @@ def home(tmp_path, monkeypatch):
     """Keep every test away from the user's own store, cluster and locks."""
     for name in [name for name in os.environ if name.startswith("CLUSTERCTL_")]:
         monkeypatch.delenv(name)
+    monkeypatch.delenv("COLUMNS", raising=False)
     runtime = tempfile.mkdtemp(prefix="cc-", dir="/tmp")  # short: it holds Unix sockets
     monkeypatch.setenv("CLUSTERCTL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("CLUSTERCTL_RUNTIME_DIR", runtime)

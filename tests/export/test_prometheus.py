@@ -111,7 +111,7 @@ def test_the_metrics_tell_what_happened(applied):
 
 def test_no_secret_and_no_run_id_is_in_a_metric(cluster, applied):
     page, _ = applied
-    (label,) = page.by("matrix", "step_status", step="compile")
+    (label,) = page.by("matrix", "step_status", step="compile", status="ok")
     assert re.fullmatch("login=me:<redacted>#[0-9a-f]{8}", label)
     tokens = [path.read_text().strip() for path in (cluster.home / "tokens").iterdir()]
     with Store(cluster.home) as store:
