@@ -62,6 +62,10 @@ NODE_SETTINGS = {
     "RAY_worker_niceness": "0",
     "RAY_worker_oom_score_adjustment": "0",
     "RAY_NUM_THREADS_ENV_VARS": "",
+    # glibc reuses the buffers of a copy, in place of faulting in new pages for each. Ranks do not get these.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 
 
