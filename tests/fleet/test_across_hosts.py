@@ -90,7 +90,7 @@ def test_a_torchrun_style_script_runs_as_it_is(cluster):
 
 
 def test_ranks_inherit_nothing_of_rays(cluster):
-    leaks = "$(env | grep -cE '^(RAY_|OMP_NUM|CLUSTERCTL_TOKEN)')"
+    leaks = "$(env | grep -cE '^(RAY_|MALLOC_|OMP_NUM|CLUSTERCTL_TOKEN)')"
     command = f"echo nice=$(nice) oom=$(cat /proc/self/oom_score_adj) leaks={leaks}"
     own = cluster.run("n2", ["bash", "-c", command]).stdout.strip()
     steps = {"shell": command}, {"run": ["grep", "^Sig[BI]", "/proc/self/status"]}

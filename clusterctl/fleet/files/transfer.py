@@ -24,7 +24,7 @@ from clusterctl.model.paths import short_hostname
 if TYPE_CHECKING:
     from clusterctl.fleet.fleet import Fleet
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 16 << 20
 CHUNK_FILES = 2000
 CHUNKS_AHEAD = 3
 FAN_OUT = 4  # how many hosts get a chunk from one that has it

@@ -44,7 +44,7 @@ _SYSTEM_CONFIG = {
     "task_events_report_interval_ms": 0,
     # A copy's chunks are freed at once. Held for a second, they would fill the store on a fast network.
     "free_objects_period_milliseconds": 0,
-    "object_manager_default_chunk_size": 1 << 20,  # smaller buffers in the raylet
+    "object_manager_default_chunk_size": 2 << 20,  # smaller buffers in the raylet
     # A raylet that is declared dead exits, and a broken connection fails its calls. So Ray bears ten
     # minutes of silence, and our leases decide. A killed raylet refuses the check, and is dead in 12 s.
     "health_check_period_ms": 2000,
