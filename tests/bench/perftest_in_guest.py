@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 OUT = Path("/mnt")
@@ -13,13 +14,30 @@ DIRECT = """{0} -d rxe0 -x 1 -F -n 20 >/dev/null & until ss -ltn | grep -q 18515
 {0} -d rxe0 -x 1 -F -n 20 127.0.0.1; wait"""
 
 
+def calibrated(run):
+    """What it prints. On a busy host perftest can fail to calibrate the emulated clock, so it gets more tries."""
+    for _ in range(6):
+        with tempfile.NamedTemporaryFile("a+", dir=OUT) as log:
+            run(log)
+            log.seek(0)
+            if "Correlation coefficient" not in (text := log.read()):
+                break
+    return text
+
+
 def pair(name, *flags, nic="rxe0"):
-    with (OUT / name).open("w") as log:
+    def run(log):
         env = os.environ | {"WORLD_SIZE": "2", "CLUSTERCTL_NIC": nic}
         argv = [*WORKER, *flags, "--", "-x", "1"]
         ranks = [subprocess.Popen(argv, env=env | {"RANK": rank}, stdout=log, stderr=log) for rank in "01"]
         for each in ranks:
             each.wait()
+
+    (OUT / name).write_text(calibrated(run))
+
+
+def direct(program):
+    return calibrated(lambda log: subprocess.run(DIRECT.format(program), shell=True, stdout=log, stderr=log))
 
 
 if __name__ == "__main__":
@@ -27,6 +45,5 @@ if __name__ == "__main__":
     pair("bandwidth", "-b", "4096", "-e", "8192", "--device", "cuda")
     pair("latency", "-b", "8", "-e", "8", "--program", "ib_write_lat")
     pair("wrong-nic", "-b", "8", "-e", "8", nic="mlx5_7")
-    with (OUT / "direct").open("w") as direct:
-        for program in ("ib_write_bw -s 4096", "ib_read_bw -s 4096 --report_gbits", "ib_write_lat"):
-            subprocess.run(DIRECT.format(program), shell=True, stdout=direct, stderr=direct)
+    programs = "ib_write_bw -s 4096", "ib_read_bw -s 4096 --report_gbits", "ib_write_lat"
+    (OUT / "direct").write_text("".join(map(direct, programs)))
