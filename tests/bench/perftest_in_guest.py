@@ -15,7 +15,7 @@ DIRECT = """{0} -d rxe0 -x 1 -F -n 20 >/dev/null & until ss -ltn | grep -q 18515
 
 
 def calibrated(run):
-    """What it prints. On a busy host perftest can fail to calibrate the emulated clock, so it gets more tries."""
+    """What it prints. On a busy host perftest can fail to calibrate the emulated clock: then try again."""
     for _ in range(6):
         with tempfile.NamedTemporaryFile("a+", dir=OUT) as log:
             run(log)
