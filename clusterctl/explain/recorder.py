@@ -89,6 +89,7 @@ def _plain_run() -> re.Pattern[bytes]:
             + (b".{%d}" % length if length >= 0 else short.replace(b"%s.", b"."))
         )
     forms.append(b"X" + short.replace(b"%s.", b"\\0\\0\\0."))
+    forms.append(b"(?!)")  # before Python 3.11.5, `*+` keeps what a failed last choice has read
     return re.compile(b"(?:" + b"|".join(forms) + b")*+", re.DOTALL)
 
 
