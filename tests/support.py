@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from clusterctl.node.rendezvous import reserve_port
+
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 CLUSTERCTL = [sys.executable, "-m", "clusterctl"]
@@ -80,6 +82,13 @@ def clusterctl(*args, expect=0, env=None, timeout=240, **options):
 
 def clusterctl_json(*args, **options):
     return json.loads(clusterctl(*args, "--json", **options).stdout)
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """For a server that the test starts. A port that is merely free now may be taken before it listens."""
+    with reserve_port() as reserved:
+        yield reserved.getsockname()[1]
 
 
 def signal_each(pids, number):

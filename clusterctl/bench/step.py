@@ -97,7 +97,8 @@ def _launch(scope: Scope, choice: Choice, request: Request, programs: Mapping[in
         replace(rank, env={**env, **rank.env}) if (env := tool.environment(rank, launch)) else rank
         for rank in launch.ranks
     )
-    return replace(launch, ranks=ranks, timeout_s=launch.timeout_s or DEFAULT_TIMEOUT_S)
+    timeout_s = launch.timeout_s or DEFAULT_TIMEOUT_S
+    return replace(launch, ranks=ranks, timeout_s=timeout_s, keep_port=tool.worker is not None)
 
 
 def _programs(node: Node, scope: Scope, spec: BenchSpec) -> dict[int, Program]:

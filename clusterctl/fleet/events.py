@@ -25,6 +25,7 @@ class Order:
     alone: bool  # no other host takes part
     stop: Stop
     lease_s: float
+    keep_port: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,7 +85,7 @@ class RunningLaunch:
         if any(FREE_PORT in text for rank in self._launch.ranks for text in _texts(rank)):
             first = self._launch.ranks[0].host
             try:
-                self._port = self._links[first].send("free_port").result()
+                self._port = self._links[first].send("free_port", self._job).result()
             except ClusterctlError as error:
                 self._host_failed(first, error.message)
                 return False
@@ -96,7 +96,14 @@ class RunningLaunch:
         for host, ranks in self._ranks.items():
             mine = tuple(ranks if self._port is None else (_with_port(rank, self._port) for rank in ranks))
             order = events.Order(
-                self._job, mine, launch.launcher, launch.mpirun, alone, launch.stop, launch.lease_s
+                self._job,
+                mine,
+                launch.launcher,
+                launch.mpirun,
+                alone,
+                launch.stop,
+                launch.lease_s,
+                launch.keep_port,
             )
             self._links[host].lease_s = max(self._links[host].lease_s, launch.lease_s)
             self._ask(host, "start", order)

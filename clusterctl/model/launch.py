@@ -66,6 +66,8 @@ class Launch:
     mpirun_args: tuple[str, ...] = ()
     stop: Stop = Stop()
     lease_s: float = LEASE_S
+    # FREE_PORT stays reserved while the ranks run. A user's program may then be unable to listen on it.
+    keep_port: bool = False
 
     @property
     def hosts(self) -> tuple[str, ...]:

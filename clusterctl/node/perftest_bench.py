@@ -71,15 +71,16 @@ class PerftestWorker(sweep.Worker):
     def measure(self, count: int) -> list[tuple[float, int]]:
         seconds, pair, sends = 0.0, self.rank % self.half, self.rank < self.half
         for turn in range(max(self.turns) + 1):
-            ports = self.announce(self.collect(free_port()))
-            longest_s = self.asked.iters * count / SLOWEST_BYTES_PER_S
-            self.peers.stage(f"running {self.versions['program']}", 3600 if self.is_timed else longest_s)
-            if turn == self.turns[pair]:
-                flags = [*self.flags, "-s", str(count), "-p", str(ports[pair + self.half])]
-                if sends:
-                    seconds = self._send(count, [*flags, self.ends[pair + self.half][1]])
-                else:
-                    self._perftest(flags)
+            with rendezvous.reserve_port() as reserved:
+                ports = self.announce(self.collect(reserved.getsockname()[1]))
+                longest_s = self.asked.iters * count / SLOWEST_BYTES_PER_S
+                self.peers.stage(f"running {self.versions['program']}", 3600 if self.is_timed else longest_s)
+                if turn == self.turns[pair]:
+                    flags = [*self.flags, "-s", str(count), "-p", str(ports[pair + self.half])]
+                    if sends:
+                        seconds = self._send(count, [*flags, self.ends[pair + self.half][1]])
+                    else:
+                        self._perftest(flags)
         self._last_count = count
         return [(seconds, 0)]
 
@@ -148,12 +149,6 @@ def own_address() -> str:
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
 
 
 def main() -> int:

@@ -35,6 +35,17 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def reserve_port() -> socket.socket:
+    """A free port, which Linux gives to no other process while this socket is open.
+
+    A server can listen on it meanwhile, but only if it sets SO_REUSEADDR.
+    """
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("", 0))
+    return reserved
+
+
 class Rendezvous:
     """A thread ends the process when one stage of the work takes too long, so no wait is for ever."""
 

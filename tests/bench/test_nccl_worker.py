@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -14,7 +15,7 @@ from clusterctl.bench.formulas import COLLECTIVES, SPLIT
 from clusterctl.node import sweep
 from tests.bench.samples import parse
 from tests.bench.vendor.build import libraries
-from tests.support import ROOT, wait_until
+from tests.support import ROOT, reserved_port, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -22,9 +23,10 @@ WORKER = [sys.executable, "-S", ROOT / "clusterctl/node/nccl_bench.py"]  # -S: n
 ONE_SIZE = ("-b", "49152", "-e", "49152", "-n", "2", "-w", "0")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+@pytest.fixture
+def port():
+    with reserved_port() as number:
+        yield number
 
 
 def start(rank, ranks, port, *flags, device="cuda", age="newest", **env):
@@ -40,9 +42,9 @@ def start(rank, ranks, port, *flags, device="cuda", age="newest", **env):
 
 def run(*flags, ranks=3, **options):
     """Rank 0's table."""
-    port = free_port()
-    processes = [start(rank, ranks, port, *flags, **options) for rank in range(ranks)]
-    outputs = [each.communicate(timeout=120) for each in processes]
+    with reserved_port() as port:
+        processes = [start(rank, ranks, port, *flags, **options) for rank in range(ranks)]
+        outputs = [each.communicate(timeout=120) for each in processes]
     assert b"Out of bounds" in outputs[0][0], outputs
     return outputs[0][0]
 
@@ -97,8 +99,7 @@ def test_the_time_includes_the_wait_and_the_sweep_is_cut_to_fit(tmp_path):
     assert "to fit memory" in result.notes[0]
 
 
-def test_a_stranger_on_the_port_does_not_disturb_the_ranks():
-    port = free_port()
+def test_a_stranger_on_the_port_does_not_disturb_the_ranks(port):
     first = start(0, 2, port, "all_reduce", *ONE_SIZE)
     for junk in (
         b"GET / HTTP/1.0\r\n\r\n",
@@ -137,9 +138,9 @@ FAULTS = {  # the faulty rank, the rank that reports it, and the words
 
 
 def test_nothing_waits_for_ever_and_the_stuck_rank_is_named():
-    def last_words(fault):
+    def last_words(fault, port):
         culprit, reporter, _ = FAULTS[fault]
-        port, env = free_port(), {"STANDIN_FAULT": fault.strip(), "STANDIN_RANK": culprit}
+        env = {"STANDIN_FAULT": fault.strip(), "STANDIN_RANK": culprit}
         ranks = [rank for rank in range(3) if rank != culprit or "absent" not in fault]
         processes = {rank: start(rank, 3, port, "all_reduce", *ONE_SIZE, "-T", "5", **env) for rank in ranks}
         try:
@@ -150,7 +151,8 @@ def test_nothing_waits_for_ever_and_the_stuck_rank_is_named():
                 each.communicate()
 
     libraries("cuda", "newest")
-    with ThreadPoolExecutor(len(FAULTS)) as pool:
-        for (_, _, words), (said, status) in zip(FAULTS.values(), pool.map(last_words, FAULTS), strict=True):
+    with ExitStack() as stack, ThreadPoolExecutor(len(FAULTS)) as pool:
+        endings = pool.map(last_words, FAULTS, [stack.enter_context(reserved_port()) for _ in FAULTS])
+        for (_, _, words), (said, status) in zip(FAULTS.values(), endings, strict=True):
             assert words in said
             assert status == 1

@@ -133,6 +133,8 @@ if "--help" in sys.argv: sys.exit(print("--use_cuda=<cuda device id>"))
 if flag("-d") == "mlx5_9": sys.exit(" Unable to find the Infiniband/RoCE device")
 if sys.argv[-2] == "-p":
     time.sleep(0.3)
+    try: sys.exit(socket.socket().bind(("", int(flag("-p")))) or "any process could have taken the port")
+    except OSError: pass
     assert socket.create_server(("", int(flag("-p")))).accept()[0].recv(99) == flag("-d").encode()
 else:
     try: socket.create_connection((sys.argv[-1], int(flag("-p")))).send(flag("-d").encode())

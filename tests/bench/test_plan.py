@@ -265,3 +265,8 @@ def test_the_hccl_playbook_finds_its_programs_in_either_layout_of_cann(tmp_path,
     text = (ROOT / "playbooks/hccl-test.yaml").read_text()
     [rank, *_] = plan(tmp_path, text, f"toolkit={tmp_path}")[0].action.ranks
     assert shutil.which(rank.argv[0], path=rank.env["PATH"].around(None)) == str(program)
+
+
+def test_the_port_stays_reserved_for_our_workers_and_not_for_a_users_command(tmp_path):
+    text = playbook("{tool: torch}") + "  - {name: own, ranks: {per_host: 2}, run: [train]}\n"
+    assert [cell.action.launch.keep_port for cell in plan(tmp_path, text)] == [True, False]

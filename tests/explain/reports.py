@@ -80,9 +80,13 @@ class Handler(socketserver.StreamRequestHandler):
                 self.wfile.write(f"ERROR: Unknown command {line}\n".encode())
 
 
+class Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True  # NCCL sets SO_REUSEADDR too
+
+
 def serve(address, report, ignore=0):
     host, _, port = address.rpartition(":")
-    server = socketserver.ThreadingTCPServer((host, int(port)), Handler)
-    server.daemon_threads, server.report, server.ignore = True, Path(report), ignore
+    server = Server((host, int(port)), Handler)
+    server.report, server.ignore = Path(report), ignore
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return server

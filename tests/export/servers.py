@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 from contextlib import contextmanager, suppress
 from urllib.error import HTTPError
@@ -11,7 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import CLUSTERCTL, need_program, wait_until
+from tests.support import CLUSTERCTL, need_program, reserved_port, wait_until
 
 BUS = "collective_bus_bandwidth_bytes_per_second"
 
@@ -45,9 +44,10 @@ def fetch(url):
         return reply.read().decode()
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+@contextmanager
+def reserved_address():
+    with reserved_port() as port:
+        yield f"127.0.0.1:{port}"
 
 
 def promtool(*args, **options):
@@ -71,8 +71,10 @@ def _running(argv, **options):
 @contextmanager
 def _server(program, *flags):
     need_program(program)
-    address = free_address()
-    with _running([program, f"--web.listen-address={address}", *flags], stderr=subprocess.DEVNULL) as process:
+    with (
+        reserved_address() as address,
+        _running([program, f"--web.listen-address={address}", *flags], stderr=subprocess.DEVNULL) as process,
+    ):
 
         def ready():
             assert process.poll() is None, f"{program} has exited"

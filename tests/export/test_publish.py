@@ -17,7 +17,7 @@ from clusterctl.export.publish import parse_gateway, parse_listen, publish
 from clusterctl.model.errors import InputError
 from clusterctl.model.paths import short_hostname
 from clusterctl.store import Store
-from tests.export.servers import BUS, Exposition, exporter, fetch, free_address, pushgateway
+from tests.export.servers import BUS, Exposition, exporter, fetch, pushgateway, reserved_address
 from tests.records import result, step, stored
 from tests.support import clusterctl
 
@@ -128,7 +128,8 @@ def test_a_password_is_sent_and_never_shown():
 
 
 def test_a_gateway_that_is_down_fails_the_command_and_spares_the_textfile(tmp_path):
-    done = clusterctl("metrics", "--push", free_address(), "--textfile", tmp_path / "a.prom", expect=1)
+    with reserved_address() as down:
+        done = clusterctl("metrics", "--push", down, "--textfile", tmp_path / "a.prom", expect=1)
     assert "Connection refused" in done.stderr
     assert Exposition((tmp_path / "a.prom").read_text()).find("version_info")
 

@@ -75,6 +75,7 @@ def launch_of(
     mpirun_args=(),
     stop=None,
     lease_s=LEASE_S,
+    keep_port=False,
     **settings,
 ):
     """A rank for each command: bash text, or an argv."""
@@ -84,7 +85,7 @@ def launch_of(
         Rank(index, hosts[:index].count(hosts[index]), hosts[index], argv, **settings)
         for index, argv in enumerate(argvs)
     ]
-    return Launch(tuple(ranks), launcher, timeout_s, mpirun, mpirun_args, stop or Stop(), lease_s)
+    return Launch(tuple(ranks), launcher, timeout_s, mpirun, mpirun_args, stop or Stop(), lease_s, keep_port)
 
 
 def run(fleet, *commands, cancel=None, **settings):

@@ -14,7 +14,7 @@ from clusterctl.model.binding import Binding
 from clusterctl.model.launch import FREE_PORT, PathEdit
 from clusterctl.node import enforce
 from tests.fleet.local import run, signal_masks
-from tests.support import need
+from tests.support import need, need_program
 
 CPU = max(os.sched_getaffinity(0))
 # Unbound ranks come from vfork and bound ones from fork.
@@ -130,6 +130,49 @@ def test_every_rank_gets_the_same_free_port_and_the_next_job_another(fleet):
     assert runs[0].text(0) == runs[0].text(1) == f"{port} tcp://x:{port}\n"
     assert runs[1].outcome.port != port
     socket.create_server(("127.0.0.1", port)).close()
+
+
+LISTENER = """
+import os, socket
+for port in int(os.environ["PORT"]), int(os.environ["NCCL_RAS_ADDR"].split(":")[1]):
+    try:
+        socket.socket().bind(("", port))
+        print(port, "free")
+    except OSError:
+        socket.create_server(("", port)).close()
+        print(port, "reserved")
+"""
+
+
+@pytest.mark.parametrize(("keep_port", "state"), [(True, "reserved"), (False, "free")])
+def test_ports_are_reserved_for_the_job_and_given_back(fleet, keep_port, state):
+    ran = run(fleet, [sys.executable, "-c", LISTENER], env={"PORT": FREE_PORT}, keep_port=keep_port)
+    states = dict(line.split() for line in ran.text().splitlines())
+    assert list(states.values()) == [state, "reserved"]
+    for port in states:
+        with socket.socket() as later:
+            later.bind(("", int(port)))
+
+
+TAKES_EVERY_PORT = """
+import contextlib, socket
+from clusterctl.node.rendezvous import reserve_port
+open("/proc/sys/net/ipv4/ip_local_port_range", "w").write("40000 40015")
+reserved, taken = reserve_port(), []
+for take in reserve_port, lambda: socket.create_server(("127.0.0.1", 0)), reserve_port:
+    with contextlib.suppress(OSError):
+        for _ in range(12):
+            taken.append(take())
+print(*sorted(each.getsockname()[1] for each in [reserved, *taken]))
+"""
+
+
+def test_linux_gives_a_reserved_port_to_nobody_else():
+    need_program("unshare", "ip")
+    need(subprocess.run(["unshare", "-n", "true"]).returncode == 0, "needs a network namespace")
+    argv = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, "-c"]
+    ports = subprocess.check_output([*argv, TAKES_EVERY_PORT])
+    assert list(map(int, ports.split())) == list(range(40000, 40016))
 
 
 def test_hundreds_of_ranks_on_one_host(fleet):

@@ -25,6 +25,7 @@ from clusterctl.model import paths
 from clusterctl.model.errors import ClusterctlError, WorkError
 from clusterctl.model.hosts import Host
 from clusterctl.model.launch import LEASE_S
+from clusterctl.node.rendezvous import reserve_port
 
 if TYPE_CHECKING:
     from clusterctl.topology import Machine
@@ -41,7 +42,12 @@ class Lease:
         self.jobs: dict[str, Job] = {}  # until the controller has heard their last event
         self.running: dict[str, asyncio.Task[None]] = {}
         self.stopped_early: set[str] = set()  # calls may overtake each other
+        self.ports: dict[str, socket.socket] = {}  # reserved, by job
         self.timer: asyncio.TimerHandle | None = None
+
+    def release_port(self, job: str) -> None:
+        if job in self.ports:
+            self.ports.pop(job).close()
 
 
 class Agent:
@@ -115,6 +121,8 @@ class Agent:
         held.seconds = max(held.seconds, order.lease_s)
         kind = MpiJob if order.launcher == "mpi" else Job
         job = held.jobs[order.job] = kind(order, held.site, self._guards.take(held.seconds))
+        if not order.keep_port:
+            held.release_port(order.job)
         if order.job in held.stopped_early:
             job.stop()
         held.running[order.job] = asyncio.create_task(self._run(held, job))
@@ -144,15 +152,15 @@ class Agent:
         if isinstance(found := self._lease(lease).jobs.get(job), MpiJob):
             found.receive(message)
 
-    async def free_port(self, lease: str) -> int:
-        """Free now, and not given to a recent job, which may not have bound it yet."""
-        with contextlib.ExitStack() as probes:
-            while True:
-                probe = probes.enter_context(socket.socket())
-                probe.bind(("", 0))
-                if (port := int(probe.getsockname()[1])) not in self._ports:
-                    self._ports.append(port)
-                    return port
+    async def free_port(self, lease: str, job: str) -> int:
+        """Reserve a port for the job, but none given to a recent job, which may not have bound it yet."""
+        ports = self._lease(lease).ports
+        with contextlib.ExitStack() as passed_over:
+            while (reserved := reserve_port()).getsockname()[1] in self._ports:
+                passed_over.enter_context(reserved)
+        ports[job] = reserved
+        self._ports.append(reserved.getsockname()[1])
+        return self._ports[-1]
 
     async def lock(self, lease: str, name: str, wait_s: float) -> str | None:
         """None once the lock is held; otherwise who holds it."""
@@ -176,6 +184,7 @@ class Agent:
             job.guard.close()
             job.outbox.put(Ended((), error=f"the agent failed: {error!r}"))
         del held.running[job.order.job]
+        held.release_port(job.order.job)
         self._guards.give_back(job.guard)
 
     async def _pass_on(self, agent: str, lease: str, lease_s: float) -> bool:
@@ -227,6 +236,8 @@ async def _wind_up(held: Lease) -> None:
     for job in held.jobs.values():
         job.stop()
     await asyncio.gather(*held.running.values())
+    for reserved in held.ports.values():
+        reserved.close()
     held.locks.give_back_all()  # only now, so that the next benchmark finds the host quiet
     held.site.remove_empty_folders()
 

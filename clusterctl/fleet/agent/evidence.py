@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-import socket
 from collections.abc import Mapping
 from pathlib import Path
+
+from clusterctl.node.rendezvous import reserve_port
 
 FOLDER_VARIABLE = "CLUSTERCTL_EVIDENCE"  # also how a job's processes are found
 RANK_VARIABLE = "CLUSTERCTL_EVIDENCE_RANK"
@@ -29,9 +30,7 @@ class JobEvidence:
     def __init__(self, run_dir: Path, job: str) -> None:
         self._folder = run_folder(run_dir) / job
         self._pipes = f"clusterctl-{job}-"
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self._ras_port = probe.getsockname()[1]
+        self._ras_port = reserve_port()  # NCCL may not listen on it until minutes into the job
         with contextlib.suppress(OSError):  # `explain` reports the dumps as missing
             self._folder.mkdir(mode=0o700, parents=True)
 
@@ -40,7 +39,7 @@ class JobEvidence:
         found = {
             FOLDER_VARIABLE: str(self._folder),
             RANK_VARIABLE: str(rank),
-            "NCCL_RAS_ADDR": f"127.0.0.1:{self._ras_port}",
+            "NCCL_RAS_ADDR": f"127.0.0.1:{self._ras_port.getsockname()[1]}",
             "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
             "SPT_NOENV": "1",  # or setproctitle erases the variables by which ranks are found
         }
@@ -50,6 +49,7 @@ class JobEvidence:
 
     def release(self) -> None:
         """Dumps stay, for the controller to fetch."""
+        self._ras_port.close()
         with contextlib.suppress(OSError):
             for name in os.listdir(_PIPES):  # noqa: PTH208  (a glob would compile a pattern for each job)
                 if name.startswith(self._pipes):
