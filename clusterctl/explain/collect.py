@@ -74,6 +74,8 @@ def inspect(ask_ras: bool, run_id: str) -> HostEvidence:
     found.dumps = _await_dumps(env, [rank for rank in asked if rank not in stopped], asked_at)
     if not asked:
         found.missing.append("flight recorder: no rank has a dump pipe, which torch makes only for NCCL")
+    elif stopped.issuperset(asked):
+        found.missing.append("flight recorder: a stopped rank cannot write its dump")
     elif not found.dumps:
         found.missing.append(f"flight recorder: no rank wrote its dump within {_DUMP_WAIT_S} s")
     return found

@@ -254,6 +254,18 @@ while os.read(reader, 64):
     assert not any(cluster.path(host, (tmp_path / "pipe").read_text()).exists() for host in ("n1", "n2"))
 
 
+def test_a_stopped_rank_is_not_said_to_be_late_with_its_dump(cluster, tmp_path):
+    script = f"""{RECORDER}
+os.mkfifo(pipe)
+reader = os.open(pipe, os.O_RDWR)
+os.kill(os.getpid(), {signal.SIGSTOP:d})
+"""
+    keys = {"hosts": "n1", "ranks": {"per_host": 2}, "env": {"PYTHONPATH": str(ROOT)}, "stall": "4s"}
+    found = apply(cluster, tmp_path, {"run": [sys.executable, "-c", script], **keys})["explanation"]
+    [reason] = [each for each in found["missing"] if "flight recorder" in each]
+    assert "a stopped rank cannot write its dump" in reason
+
+
 def test_dumps_of_a_watchdog_timeout_are_fetched(cluster, tmp_path):
     script = f"""{RECORDER}
 open(path, "wb").write(data)
