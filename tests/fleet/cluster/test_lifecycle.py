@@ -206,6 +206,7 @@ def test_the_systemd_units_commands_stay_and_report_how_they_ended(bed):
     join, up = ([*CLUSTERCTL, *line.split()[1:]] for line in unit.splitlines() if "ExecStart=" in line)
     joiners = [bed.popen(host, join, **QUIET) for host in ("n2", "n3")]  # before the head
     head = bed.popen("n1", up, **QUIET)
+    assert "the cluster is up" in head.stdout.readline()  # hosts can join before that
     for process in joiners:
         assert "joined" in process.stdout.readline()
 
