@@ -1,6 +1,7 @@
 """What runs on a host: find a job's ranks, and ask them, NCCL and torch what they are doing."""
 
 import contextlib
+import fcntl
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from clusterctl.model.hosts import Host
 GAP_S = 0.5  # between the two looks that tell a job that moves from one that does not
 _DUMP_WAIT_S = 10  # torch looks at its pipe once a second, and a rank's first dump can take over 3 s
 _SPY_TIMEOUT_S = 10
+_TURN_S = 15  # how long to wait for another look at the same job
 _RAS_TRIES, _RAS_TIMEOUT_S = 6, 5
 _STATES = {"R": "running", "S": "sleeping", "D": "blocked in the kernel", "T": "stopped", "t": "stopped"}
 _COMMUNICATES = re.compile(rb"/lib(torch_cpu|[nrh]ccl|mpi)[^/]*$", re.MULTILINE)
@@ -36,6 +38,7 @@ class RankProcess:
     frames: tuple[str, ...] = ()  # of the main thread, innermost first
     working: bool = False  # its stack changed between the two looks
     woke: bool = False  # its main thread slept and woke between them
+    unclear: bool = False  # it may be waiting in native code, whose frames could not be read
 
 
 @dataclass
@@ -57,9 +60,12 @@ class _Found:
 
 def inspect(ask_ras: bool, run_id: str) -> HostEvidence:
     """Look at the run's ranks twice. Only a rank that has not moved is paused, for its native frames."""
-    ranks, found = _ranks(run_id), HostEvidence()
-    if not ranks:
-        return found
+    with _in_turn(run_id) as ranks:
+        return _inspect(ask_ras, ranks) if ranks else HostEvidence()
+
+
+def _inspect(ask_ras: bool, ranks: Mapping[int, Sequence[_Found]]) -> HostEvidence:
+    found = HostEvidence()
     mains = {rank: _main(family) for rank, family in ranks.items()}
     env, asked_at = next(iter(mains.values())).env, time.time()
     asked = _ask_for_dumps(env)
@@ -83,16 +89,17 @@ def inspect(ask_ras: bool, run_id: str) -> HostEvidence:
 
 def counts(ask_ras: bool, run_id: str) -> dict[str, object]:
     """Values that change while collectives run, by their source."""
-    mains = {rank: _main(family) for rank, family in _ranks(run_id).items()}
-    found: dict[str, object] = {"gloo": _gloo_bytes(mains)}
-    if ask_ras and mains:
-        env, asked_at = next(iter(mains.values())).env, time.time()
-        with contextlib.suppress(OSError, ValueError):
-            found["ras"] = ras.read(_ask_ras(env))[0].launched or None
-        # RAS counts no send or receive, and before NCCL 2.28.7 it prints counts only where they differ.
-        for data in _await_dumps(env, _ask_for_dumps(env, most=1), asked_at).values():
-            with contextlib.suppress(ValueError):
-                found["recorder"] = recorder.read(zlib.decompress(data)).launched
+    with _in_turn(run_id) as ranks:
+        mains = {rank: _main(family) for rank, family in ranks.items()}
+        found: dict[str, object] = {"gloo": _gloo_bytes(mains)}
+        if ask_ras and mains:
+            env, asked_at = next(iter(mains.values())).env, time.time()
+            with contextlib.suppress(OSError, ValueError):
+                found["ras"] = ras.read(_ask_ras(env))[0].launched or None
+            # RAS counts no send or receive, and before NCCL 2.28.7 it prints counts only where they differ.
+            for data in _await_dumps(env, _ask_for_dumps(env, most=1), asked_at).values():
+                with contextlib.suppress(ValueError):
+                    found["recorder"] = recorder.read(zlib.decompress(data)).launched
     return {source: value for source, value in found.items() if value is not None}
 
 
@@ -103,6 +110,26 @@ def left_dumps(host: str, run_id: str) -> dict[int, bytes]:
     dumps = {int(file.name.removeprefix(evidence.DUMP_PREFIX)): _packed(file) for file in files}
     shutil.rmtree(folder, ignore_errors=True)
     return dumps
+
+
+@contextlib.contextmanager
+def _in_turn(run_id: str) -> Iterator[dict[int, list[_Found]]]:
+    """The ranks, once nobody else looks at them. Two looks would take each other's dumps and stacks.
+
+    The lock is on the first rank's folder in /proc, so it leaves no file behind.
+    """
+    deadline = time.monotonic() + _TURN_S
+    with contextlib.ExitStack() as held:
+        while (ranks := _ranks(run_id)) and time.monotonic() < deadline:
+            try:
+                folder = os.open(f"/proc/{ranks[min(ranks)][0].pid}", os.O_RDONLY)
+                held.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except OSError:  # locked, or that rank has just ended
+                held.close()
+                time.sleep(0.1)
+        yield ranks
 
 
 def _ranks(run_id: str) -> dict[int, list[_Found]]:
@@ -132,10 +159,20 @@ def _processes(run_id: str) -> Iterator[_Found]:
     mark = f"/{evidence.run_folder(Path(run_id))}/"
     for pid in (int(each.name) for each in Path("/proc").iterdir() if each.name.isdecimal()):
         block = os.fsdecode(_proc(pid, "environ"))
-        if mark in block and (stat := _proc(pid, "stat").rpartition(b")")[2].split()):
+        if mark in block and (stat := _stat(pid)):
             env = dict(entry.partition("=")[::2] for entry in block.split("\0"))
             if mark in env.get(evidence.FOLDER_VARIABLE, ""):
                 yield _Found(pid, int(stat[1]), _STATES.get(stat[0].decode(), "running"), env)
+
+
+def _stat(pid: int) -> list[bytes]:
+    """From the state on. py-spy and strace hold a process for moments, and only a debugger for longer."""
+    deadline = time.monotonic() + GAP_S
+    while (stat := _proc(pid, "stat").rpartition(b")")[2].split())[:1] == [b"t"]:
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.01)
+    return stat
 
 
 def _proc(pid: int, name: str) -> bytes:
@@ -173,6 +210,7 @@ def _look(rank: int, main: _Found, family: Sequence[_Found], missing: list[str])
         if unclear and _COMMUNICATES.search(maps) and not _asleep(main.pid):
             process.frames = _stack(main.pid, "--native")
     except OSError as error:
+        process.unclear = True
         missing.append(f"{'native frames' if process.frames else 'stacks'}: {error}")
     return process
 

@@ -78,9 +78,8 @@ def judge(stacks: Mapping[int, Frames], gone: Sequence[int], unseen: Sequence[in
         odd = tuple(Culprit(rank, None, what) for rank, what in words.odd_ones(matched).items())
         return Explanation("hung", odd, () if odd else (words.disagreement(matched),))
     if unseen:
-        doubt = (
-            f"{words.wait(many)} in {call}. The evidence cannot decide why: no stack of {words.ranks(unseen)}"
-        )
+        why = f"no full stack of {words.ranks(unseen)}"
+        doubt = f"{words.wait(many)} in {call}. The evidence cannot decide why: {why}"
         return Explanation("hung", causes=(words.sentence(doubt),))
     if len(many) < len(calls) or call == GPU:
         return Explanation("hung", causes=("Every rank waits, and the stacks cannot tell for which rank.",))

@@ -50,7 +50,7 @@ class Inquiry:
 
 def hang(inquiry: Inquiry) -> Explanation | None:
     """The best source that names a rank, or else the best one that says anything. None: nobody waits."""
-    frames = inquiry.frames
+    frames = {rank: each for rank, each in inquiry.frames.items() if not inquiry.processes[rank].unclear}
     unseen = sorted(inquiry.hosts.keys() - frames.keys() - set(inquiry.gone))
     by_recorder = waits.judge(inquiry.dumps, inquiry.damaged)
     by_ras = ras.judge(inquiry.reports[-1], inquiry.rank_of) if inquiry.reports else None

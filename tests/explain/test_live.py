@@ -5,12 +5,15 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from clusterctl.explain import collect
+from clusterctl.fleet.agent.evidence import JobEvidence
 from tests.explain.reports import as_json, as_text, seat
-from tests.support import CLUSTERCTL, ROOT, torch_python, wait_until
+from tests.support import CLUSTERCTL, ROOT, need_program, torch_python, wait_until
 
 pytestmark = pytest.mark.slow
 JOB = Path(__file__).with_name("job.py")
@@ -57,13 +60,16 @@ steps:
         """A job that has only just stopped still counts as running."""
         return wait_until(lambda: (found := self.explain())["state"] != "running" and found, 60, "a verdict")
 
-    def signal(self, host, number):
+    def pid(self, host):
         [pid] = [
             each.pid
             for each in self.bed.processes(host)
             if str(JOB) in each.command and "apply" not in each.command
         ]
-        os.kill(pid, number)
+        return pid
+
+    def signal(self, host, number):
+        os.kill(self.pid(host), number)
 
     def result(self):
         return json.loads(self.process.communicate(timeout=200)[0])["steps"][-1]
@@ -145,6 +151,25 @@ def test_stall_ends_only_jobs_that_are_stuck(cluster, tmp_path):
     assert "load_batch" in step["error"]
     assert culprits(silent.explain()) == [(2, "n3")]
     assert not cluster.strays()
+
+
+def test_a_waiting_rank_that_another_tool_traces_is_not_blamed(cluster, tmp_path):
+    need_program("strace")
+    job = Training(cluster, tmp_path, [sys.executable, JOB, "mpi", tmp_path], launcher="mpi")
+    job.runs_on()
+    job.strike("asleep-1")
+    argv = ["strace", "-o", os.devnull, "-p", str(job.pid("n1"))]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE) as tracer:
+        try:
+            assert b"attached" in tracer.stderr.readline()
+            found = job.hang()
+        finally:
+            tracer.terminate()
+    assert culprits(found) == [(1, "n2")]
+    assert any(each.startswith("native frames") and "on n1" in each for each in found["missing"])
+    (tmp_path / "asleep-1").unlink()
+    (tmp_path / "done").touch()
+    assert job.result()["status"] == "ok"
 
 
 SERVER = """
@@ -252,6 +277,25 @@ while os.read(reader, 64):
     assert culprits(found) == [(1, "n2")]
     assert "2 flight recorder dumps" in found["sources"]
     assert not any(cluster.path(host, (tmp_path / "pipe").read_text()).exists() for host in ("n1", "n2"))
+
+
+def test_looks_at_the_same_time_each_get_the_dump(tmp_path):
+    script = f"""{RECORDER}
+os.mkfifo(pipe)
+reader = os.open(pipe, os.O_RDWR)
+while time.sleep(1) or os.read(reader, 64):  # as torch does, one dump answers all that asked meanwhile
+    open(path, "wb").write(data)
+"""
+    evidence = JobEvidence(tmp_path / "together", f"together{os.getpid()}")
+    env = os.environ | evidence.defaults(0, {}, wrapped=False) | {"RANK": "0", "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, "-c", script], env=env) as rank, ThreadPoolExecutor() as pool:
+        try:
+            wait_until(lambda: collect.inspect(False, "together").dumps, what="the pipe")
+            looks = list(pool.map(collect.inspect, [False] * 3, ["together"] * 3))
+        finally:
+            rank.kill()
+            evidence.release()
+    assert [list(each.dumps) for each in looks] == [[0]] * 3
 
 
 def test_a_stopped_rank_is_not_said_to_be_late_with_its_dump(cluster, tmp_path):
