@@ -94,6 +94,8 @@ class Run:
         self._reachable = ExitStack()
         self._cancelled_by: str | None = None
         self._protected: str | None = None  # why no signal may end this process
+        self._said: str | None = None
+        self._hurried = False
 
     @property
     def planner(self) -> Planner:
@@ -147,15 +149,22 @@ class Run:
         if number == signal.SIGTERM and self.began and "SLURM_JOB_ID" in os.environ:
             return True  # Slurm may repeat it, and sends KILL when its own grace is over
         if earlier_signals or self._execution.abort.is_set():
-            self._execution.abort.set()
-            self.fleet.hurry.set()
-            if self._protected:
-                self.listener.warn(self._protected)
+            self._hurry()
         elif self.began and not self.ended:
             if number == signal.SIGINT and not self._protected:
                 self.listener.say("stopping; press Ctrl-C again to stop without waiting")
             return True
         return bool(self._protected)
+
+    def _hurry(self) -> None:
+        """Each thing only once: signals that come faster than it is done would pile their handlers up."""
+        if not self._hurried:
+            self._hurried = True
+            self._execution.abort.set()
+            self.fleet.hurry.set()
+        if self._protected and self._protected != self._said:
+            self._said = self._protected
+            self.listener.warn(self._protected)
 
     def __enter__(self) -> Self:
         return self

@@ -22,7 +22,8 @@ def cancel_on_signals(
         if number == signal.SIGHUP and count:  # a closing terminal and its shell each send one
             return
         earlier, count = count, count + 1
-        cancel.set()
+        if not earlier:  # a handler can interrupt itself, and would then wait for its own lock
+            cancel.set()
         if not (may_wait(number, earlier) if may_wait else not earlier):
             raise KeyboardInterrupt
 

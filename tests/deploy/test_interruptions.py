@@ -167,6 +167,7 @@ def test_ctrl_c_pressed_again_and_again_still_rolls_back_and_says_so(site, pause
     assert f"n[1-3]: rolled back to {old}" in said and "apply again" in said, said
     assert site.bed.clusterctl_json("runs", "show", "last", expect=None)["run"] in said.splitlines()[-1], said
     assert "Traceback" not in said
+    assert said.count("the rollout is stopping") <= 1
 
 
 @pytest.mark.parametrize("verb", ["build", "rollout"])
