@@ -23,7 +23,7 @@ from clusterctl.model.hosts import Host
 
 GAP_S = 0.5  # between the two looks that tell a job that moves from one that does not
 _DUMP_WAIT_S = 10  # torch looks at its pipe once a second, and a rank's first dump can take over 3 s
-_SPY_TIMEOUT_S = 10
+_SPY_TIMEOUT_S, _NATIVE_TRIES = 10, 4
 _TURN_S = 15  # how long to wait for another look at the same job
 _RAS_TRIES, _RAS_TIMEOUT_S = 6, 5
 _STATES = {"R": "running", "S": "sleeping", "D": "blocked in the kernel", "T": "stopped", "t": "stopped"}
@@ -162,17 +162,21 @@ def _processes(run_id: str) -> Iterator[_Found]:
         if mark in block and (stat := _stat(pid)):
             env = dict(entry.partition("=")[::2] for entry in block.split("\0"))
             if mark in env.get(evidence.FOLDER_VARIABLE, ""):
-                yield _Found(pid, int(stat[1]), _STATES.get(stat[0].decode(), "running"), env)
+                yield _Found(pid, int(stat[1]), _state(pid, stat[0]), env)
 
 
 def _stat(pid: int) -> list[bytes]:
-    """From the state on. py-spy and strace hold a process for moments, and only a debugger for longer."""
-    deadline = time.monotonic() + GAP_S
-    while (stat := _proc(pid, "stat").rpartition(b")")[2].split())[:1] == [b"t"]:
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.01)
-    return stat
+    return _proc(pid, "stat").rpartition(b")")[2].split()
+
+
+def _state(pid: int, letter: bytes) -> str:
+    """A debugger holds a process. py-spy and strace only pause it, and it is soon running or paused anew."""
+    if letter == b"t":
+        before = _sleeps(pid)
+        time.sleep(GAP_S)
+        if _stat(pid)[:1] != [letter] or _sleeps(pid) != before:
+            return "running"
+    return _STATES.get(letter.decode(), "running")
 
 
 def _proc(pid: int, name: str) -> bytes:
@@ -208,11 +212,21 @@ def _look(rank: int, main: _Found, family: Sequence[_Found], missing: list[str])
         process.working = stacks.functions(first) != stacks.functions(process.frames)
         unclear = not (process.working or stopped or stacks.waits_in(process.frames))
         if unclear and _COMMUNICATES.search(maps) and not _asleep(main.pid):
-            process.frames = _stack(main.pid, "--native")
+            process.frames = _native_stack(main)
     except OSError as error:
         process.unclear = True
         missing.append(f"{'native frames' if process.frames else 'stacks'}: {error}")
     return process
+
+
+def _native_stack(main: _Found) -> tuple[str, ...]:
+    """py-spy loses the callers of some native code, such as UCX's. A rank that spins is soon elsewhere."""
+    seen = []
+    for _ in range(_NATIVE_TRIES if main.state == "running" else 1):
+        seen.append(_stack(main.pid, "--native"))
+        if stacks.outermost_call(seen[-1]):
+            return seen[-1]
+    return next(filter(stacks.waits_in, seen), seen[-1])
 
 
 def _sleeps(pid: int) -> list[bytes]:

@@ -15,6 +15,7 @@ _FRAMES_KEPT = 60
 _TORCH_CALL = re.compile(r"([a-z]\w*) \(.*distributed_c10d\.py:")
 _MPI_CALL = re.compile(r"P?(MPI_[A-Z]\w+?)(?:_c)? ")  # _c: the same call, with large counts
 _NATIVE_WAIT = re.compile(r"c10d::.*(wait|finalize_backward)|[nrh]ccl[A-Z]|ompi_request_|MPIR_Wait")
+_IN_TRANSPORT = re.compile(r".* \(lib(mpi|open-pal|uc[pst]|fabric)[._-]")  # where unwinding often stops
 _GPU_WAIT = re.compile(r"(cu|cuda|hip)(Stream|Device|Ctx|Event)Synchronize|synchronize \(.*torch/cuda/")
 # Calls that ranks rightly make while their peers are in another one.
 _UNMATCHED = re.compile(rf"(?i)send|recv|wait|probe|{_ANY}|{GPU}")
@@ -39,7 +40,11 @@ def functions(frames: Frames) -> list[str]:
 
 
 def waits_in(frames: Frames) -> str | None:
-    """The outermost call into a communication library, if the stack has one."""
+    """The call into a communication library, even if the stack is cut below it."""
+    return outermost_call(frames) or (_ANY if any(map(_IN_TRANSPORT.match, frames)) else None)
+
+
+def outermost_call(frames: Frames) -> str | None:
     for pattern in (_TORCH_CALL, _MPI_CALL):
         for found in filter(None, map(pattern.match, reversed(frames))):
             return found[1]
