@@ -1,7 +1,6 @@
-"""What runs on a host: find a job's ranks, and ask them, NCCL and torch what they are doing."""
+"""What runs on a host: ask a job's ranks, NCCL and torch what they are doing."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -11,23 +10,28 @@ import subprocess
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from clusterctl.explain import ras, recorder, stacks
+from clusterctl.explain.processes import (
+    COMMUNICATES,
+    GAP_S,
+    Process,
+    count_sleeps,
+    main_process,
+    ranks_in_turn,
+    read_proc,
+)
 from clusterctl.fleet.agent import evidence
 from clusterctl.model import paths
 from clusterctl.model.hosts import Host
 
-GAP_S = 0.5  # between the two looks that tell a job that moves from one that does not
 _DUMP_WAIT_S = 10  # torch looks at its pipe once a second, and a rank's first dump can take over 3 s
 _SPY_TIMEOUT_S, _NATIVE_TRIES = 10, 4
-_TURN_S = 15  # how long to wait for another look at the same job
 _RAS_TRIES, _RAS_TIMEOUT_S = 6, 5
-_STATES = {"R": "running", "S": "sleeping", "D": "blocked in the kernel", "T": "stopped", "t": "stopped"}
-_COMMUNICATES = re.compile(rb"/lib(torch_cpu|[nrh]ccl|mpi)[^/]*$", re.MULTILINE)
 
 
 @dataclass
@@ -50,23 +54,15 @@ class HostEvidence:
     missing: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
-class _Found:
-    pid: int
-    parent: int
-    state: str
-    env: Mapping[str, str]
-
-
 def inspect(ask_ras: bool, run_id: str) -> HostEvidence:
     """Look at the run's ranks twice. Only a rank that has not moved is paused, for its native frames."""
-    with _in_turn(run_id) as ranks:
+    with ranks_in_turn(run_id) as ranks:
         return _inspect(ask_ras, ranks) if ranks else HostEvidence()
 
 
-def _inspect(ask_ras: bool, ranks: Mapping[int, Sequence[_Found]]) -> HostEvidence:
+def _inspect(ask_ras: bool, ranks: Mapping[int, Sequence[Process]]) -> HostEvidence:
     found = HostEvidence()
-    mains = {rank: _main(family) for rank, family in ranks.items()}
+    mains = {rank: main_process(family) for rank, family in ranks.items()}
     env, asked_at = next(iter(mains.values())).env, time.time()
     asked = _ask_for_dumps(env)
     with ThreadPoolExecutor(min(len(ranks), 16) + 1) as pool:
@@ -89,8 +85,8 @@ def _inspect(ask_ras: bool, ranks: Mapping[int, Sequence[_Found]]) -> HostEviden
 
 def counts(ask_ras: bool, run_id: str) -> dict[str, object]:
     """Values that change while collectives run, by their source."""
-    with _in_turn(run_id) as ranks:
-        mains = {rank: _main(family) for rank, family in ranks.items()}
+    with ranks_in_turn(run_id) as ranks:
+        mains = {rank: main_process(family) for rank, family in ranks.items()}
         found: dict[str, object] = {"gloo": _gloo_bytes(mains)}
         if ask_ras and mains:
             env, asked_at = next(iter(mains.values())).env, time.time()
@@ -112,106 +108,23 @@ def left_dumps(host: str, run_id: str) -> dict[int, bytes]:
     return dumps
 
 
-@contextlib.contextmanager
-def _in_turn(run_id: str) -> Iterator[dict[int, list[_Found]]]:
-    """The ranks, once nobody else looks at them. Two looks would take each other's dumps and stacks.
-
-    The lock is on the first rank's folder in /proc, so it leaves no file behind.
-    """
-    deadline = time.monotonic() + _TURN_S
-    with contextlib.ExitStack() as held:
-        while (ranks := _ranks(run_id)) and time.monotonic() < deadline:
-            try:
-                folder = os.open(f"/proc/{ranks[min(ranks)][0].pid}", os.O_RDONLY)
-                held.callback(os.close, folder)
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except OSError:  # locked, or that rank has just ended
-                held.close()
-                time.sleep(0.1)
-        yield ranks
-
-
-def _ranks(run_id: str) -> dict[int, list[_Found]]:
-    """The processes of each rank of the run's latest job here, parents first."""
-    found = {each.pid: each for each in _processes(run_id)}
-
-    def depth(each: _Found) -> int:
-        return 1 + depth(found[each.parent]) if each.parent in found else 0
-
-    jobs = {each.env[evidence.FOLDER_VARIABLE] for each in found.values()}
-    latest = max(jobs, key=lambda folder: (len(folder), folder), default=None)
-    families: dict[str, list[_Found]] = {}
-    for each in sorted(found.values(), key=depth):
-        if each.env[evidence.FOLDER_VARIABLE] == latest:
-            families.setdefault(each.env.get(evidence.RANK_VARIABLE, "0"), []).append(each)
-    ranks: dict[int, list[_Found]] = {}
-    for ours, family in families.items():
-        # A launcher such as torchrun gives its workers ranks of their own.
-        places = [(each.env.get("RANK", ""), each.env.get("WORLD_SIZE")) for each in family]
-        workers = [(p[0], each) for p, each in zip(places, family, strict=True) if p != places[0]]
-        for rank, each in [pair for pair in workers if pair[0].isdecimal()] or [(ours, e) for e in family]:
-            ranks.setdefault(int(rank), []).append(each)
-    return dict(sorted(ranks.items()))
-
-
-def _processes(run_id: str) -> Iterator[_Found]:
-    mark = f"/{evidence.run_folder(Path(run_id))}/"
-    for pid in (int(each.name) for each in Path("/proc").iterdir() if each.name.isdecimal()):
-        block = os.fsdecode(_proc(pid, "environ"))
-        if mark in block and (stat := _stat(pid)):
-            env = dict(entry.partition("=")[::2] for entry in block.split("\0"))
-            if mark in env.get(evidence.FOLDER_VARIABLE, ""):
-                yield _Found(pid, int(stat[1]), _state(pid, stat[0]), env)
-
-
-def _stat(pid: int) -> list[bytes]:
-    return _proc(pid, "stat").rpartition(b")")[2].split()
-
-
-def _state(pid: int, letter: bytes) -> str:
-    """A debugger holds a process. py-spy and strace only pause it, and it is soon running or paused anew."""
-    if letter == b"t":
-        before = _sleeps(pid)
-        time.sleep(GAP_S)
-        if _stat(pid)[:1] != [letter] or _sleeps(pid) != before:
-            return "running"
-    return _STATES.get(letter.decode(), "running")
-
-
-def _proc(pid: int, name: str) -> bytes:
-    try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
-    except OSError:
-        return b""
-
-
-def _main(family: Sequence[_Found]) -> _Found:
-    """The process that communicates: not the shell above it, nor a data loader below."""
-    for pattern in (_COMMUNICATES, re.compile(rb"/(lib)?python")) if len(family) > 1 else ():
-        for each in family:
-            if pattern.search(_proc(each.pid, "maps")):
-                return each
-    return family[-1]
-
-
-def _look(rank: int, main: _Found, family: Sequence[_Found], missing: list[str]) -> RankProcess:
+def _look(rank: int, main: Process, family: Sequence[Process], missing: list[str]) -> RankProcess:
     stopped = main.state == "stopped"
     helper = next((each.pid for each in family if each.state == "stopped"), None)
     state = main.state if stopped or helper is None else f"{main.state}; its process {helper} is stopped"
-    process, maps = RankProcess(rank, main.pid, state), _proc(main.pid, "maps")
+    process, maps = RankProcess(rank, main.pid, state), read_proc(main.pid, "maps")
     if b"python" not in maps:
         missing.append("stacks: the program is not Python")
         return process
-    until, sleeps = time.monotonic() + GAP_S, _sleeps(main.pid)
+    until, sleeps = time.monotonic() + GAP_S, count_sleeps(main.pid)
     try:
         first = _stack(main.pid, "--nonblocking")
         time.sleep(max(0.0, until - time.monotonic()))
         process.frames = _stack(main.pid, "--nonblocking")
-        process.woke = sleeps != _sleeps(main.pid)
+        process.woke = sleeps != count_sleeps(main.pid)
         process.working = stacks.functions(first) != stacks.functions(process.frames)
         unclear = not (process.working or stopped or stacks.waits_in(process.frames))
-        if unclear and _COMMUNICATES.search(maps) and not _asleep(main.pid):
+        if unclear and COMMUNICATES.search(maps) and not _asleep(main.pid):
             process.frames = _native_stack(main)
     except OSError as error:
         process.unclear = True
@@ -219,7 +132,7 @@ def _look(rank: int, main: _Found, family: Sequence[_Found], missing: list[str])
     return process
 
 
-def _native_stack(main: _Found) -> tuple[str, ...]:
+def _native_stack(main: Process) -> tuple[str, ...]:
     """py-spy loses the callers of some native code, such as UCX's. A rank that spins is soon elsewhere."""
     seen = []
     for _ in range(_NATIVE_TRIES if main.state == "running" else 1):
@@ -229,15 +142,11 @@ def _native_stack(main: _Found) -> tuple[str, ...]:
     return next(filter(stacks.waits_in, seen), seen[-1])
 
 
-def _sleeps(pid: int) -> list[bytes]:
-    return re.findall(rb"\nvoluntary_ctxt_switches:\s*(\d+)", _proc(pid, "status"))
-
-
 def _asleep(pid: int) -> bool:
     """In a timed sleep of its own for some time, which native frames would only confirm."""
-    before = _sleeps(pid)
+    before = count_sleeps(pid)
     time.sleep(0.05)
-    return b"nanosleep" in _proc(pid, "wchan") and before == _sleeps(pid)
+    return b"nanosleep" in read_proc(pid, "wchan") and before == count_sleeps(pid)
 
 
 def _stack(pid: int, mode: str) -> tuple[str, ...]:
@@ -262,14 +171,14 @@ def _stack(pid: int, mode: str) -> tuple[str, ...]:
     raise OSError(f"py-spy failed: {done.stderr.strip().partition(chr(10))[0][:200]}")
 
 
-def _gloo_bytes(mains: Mapping[int, _Found]) -> int | None:
+def _gloo_bytes(mains: Mapping[int, Process]) -> int | None:
     """gloo keeps no count that another process can ask for, but the kernel counts what its threads write."""
     written = [
         int(count)
         for each in mains.values()
         for task in Path(f"/proc/{each.pid}/task").glob("*")
-        if b"gloo" in _proc(each.pid, f"task/{task.name}/comm")
-        for count in re.findall(rb"wchar: (\d+)", _proc(each.pid, f"task/{task.name}/io"))
+        if b"gloo" in read_proc(each.pid, f"task/{task.name}/comm")
+        for count in re.findall(rb"wchar: (\d+)", read_proc(each.pid, f"task/{task.name}/io"))
     ]
     return sum(written) if written else None
 
