@@ -375,7 +375,7 @@ def test_damaged_logs_crash_nothing(tmp_path):
     [
         (b"", "the log is empty"),
         (b"hello\n", "no benchmark run"),
-        (gzip.compress(b"# nThread"), "compressed"),
+        (gzip.compress(b"# nThread", mtime=0), "compressed"),
         (nccl()[8:], "with its header"),
         (["USAGE: all_reduce_perf"], "a flag that it does not know"),
         (["# OSU MPI Bandwidth Test v7.5", "# Size Bandwidth (MB/s)", "8 1.00"], "no benchmark run"),
