@@ -23,11 +23,11 @@ from clusterctl.explain.processes import (
     count_sleeps,
     main_process,
     ranks_in_turn,
-    read_proc,
 )
 from clusterctl.fleet.agent import evidence
 from clusterctl.model import paths
 from clusterctl.model.hosts import Host
+from clusterctl.node.processes import read_proc
 
 _DUMP_WAIT_S = 10  # torch looks at its pipe once a second, and a rank's first dump can take over 3 s
 _SPY_TIMEOUT_S, _NATIVE_TRIES = 10, 4
@@ -123,8 +123,8 @@ def _look(rank: int, main: Process, family: Sequence[Process], missing: list[str
         process.frames = _stack(main.pid, "--nonblocking")
         process.woke = sleeps != count_sleeps(main.pid)
         process.working = stacks.functions(first) != stacks.functions(process.frames)
-        unclear = not (process.working or stopped or stacks.waits_in(process.frames))
-        if unclear and COMMUNICATES.search(maps) and not _asleep(main.pid):
+        needs_native = not (process.working or stopped or stacks.waits_in(process.frames))
+        if needs_native and COMMUNICATES.search(maps) and not _asleep(main.pid):
             process.frames = _native_stack(main)
     except OSError as error:
         process.unclear = True

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clusterctl.fleet.agent import evidence
+from clusterctl.node.processes import all_pids, read_proc, read_stat
 
 GAP_S = 0.5  # between the two looks that tell a job that moves from one that does not
 _TURN_S = 15  # how long to wait for another look at the same job
@@ -77,29 +78,18 @@ def main_process(family: Sequence[Process]) -> Process:
     return family[-1]
 
 
-def read_proc(pid: int, name: str) -> bytes:
-    try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
-    except OSError:
-        return b""
-
-
 def count_sleeps(pid: int) -> list[bytes]:
     return re.findall(rb"\nvoluntary_ctxt_switches:\s*(\d+)", read_proc(pid, "status"))
 
 
 def _processes(run_id: str) -> Iterator[Process]:
     mark = f"/{evidence.run_folder(Path(run_id))}/"
-    for pid in (int(each.name) for each in Path("/proc").iterdir() if each.name.isdecimal()):
+    for pid in all_pids():
         block = os.fsdecode(read_proc(pid, "environ"))
-        if mark in block and (stat := _stat(pid)):
+        if mark in block and (stat := read_stat(pid)):
             env = dict(entry.partition("=")[::2] for entry in block.split("\0"))
             if mark in env.get(evidence.FOLDER_VARIABLE, ""):
                 yield Process(pid, int(stat[1]), _state(pid, stat[0]), env)
-
-
-def _stat(pid: int) -> list[bytes]:
-    return read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
 def _state(pid: int, letter: bytes) -> str:
@@ -107,6 +97,6 @@ def _state(pid: int, letter: bytes) -> str:
     if letter == b"t":
         before = count_sleeps(pid)
         time.sleep(GAP_S)
-        if _stat(pid)[:1] != [letter] or count_sleeps(pid) != before:
+        if read_stat(pid)[:1] != [letter] or count_sleeps(pid) != before:
             return "running"
     return _STATES.get(letter.decode(), "running")

@@ -9,9 +9,8 @@ def descendants(root: int) -> list[int]:
     """The living ones, parents first."""
     children: dict[int, list[int]] = {}
     zombies = set()
-    for pid in _pids():
-        # The command's name may hold spaces and brackets.
-        if fields := _read(pid, "stat").rpartition(b")")[2].split():
+    for pid in all_pids():
+        if fields := read_stat(pid):
             children.setdefault(int(fields[1]), []).append(pid)
             # A process whose first thread has ended shows as a zombie while its others run on.
             if fields[0] == b"Z" and fields[17] == b"1":
@@ -24,16 +23,16 @@ def descendants(root: int) -> list[int]:
 
 def job_of(pid: int) -> str:
     prefix = f"{JOB_VARIABLE}=".encode()
-    marks = (entry for entry in _read(pid, "environ").split(b"\0") if entry.startswith(prefix))
+    marks = (entry for entry in read_proc(pid, "environ").split(b"\0") if entry.startswith(prefix))
     return os.fsdecode(next(marks, prefix)[len(prefix) :])
 
 
 def marked(job: str) -> list[int]:
-    return [pid for pid in _pids() if job and job_of(pid) == job]  # no name would match all the unmarked
+    return [pid for pid in all_pids() if job and job_of(pid) == job]  # no name would match all the unmarked
 
 
 def name_of(pid: int) -> str:
-    return _read(pid, "comm").decode(errors="replace").strip()
+    return read_proc(pid, "comm").decode(errors="replace").strip()
 
 
 def signal_all(pids: list[int], number: int) -> None:
@@ -44,11 +43,16 @@ def signal_all(pids: list[int], number: int) -> None:
             continue
 
 
-def _pids() -> list[int]:
+def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def _read(pid: int, name: str) -> bytes:
+def read_stat(pid: int) -> list[bytes]:
+    """The fields from the state on, or none if it is gone. The name before them may hold anything."""
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
+
+
+def read_proc(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()

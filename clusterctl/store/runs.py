@@ -17,6 +17,7 @@ from clusterctl.model.errors import InputError, suggest
 from clusterctl.model.paths import short_hostname
 from clusterctl.model.records import RunRecord, RunStatus, StepRecord
 from clusterctl.model.units import parse_duration
+from clusterctl.node.processes import read_stat
 from clusterctl.store import codec
 
 _LETTERS = "bcdfghjkmnpqrstvwxz"  # no vowels, so no words, and never the start of "last"
@@ -236,8 +237,5 @@ def _pid_space() -> str | None:
 
 
 def _start_ticks(pid: int) -> str | None:
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return None if fields[0] in (b"Z", b"X") else fields[19].decode()
+    fields = read_stat(pid)
+    return None if not fields or fields[0] in (b"Z", b"X") else fields[19].decode()

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from clusterctl.explain import collect, processes, stacks
+from clusterctl.node.processes import read_stat
 from tests.support import need
 
 PYTHON = ("communicate (job.py:25)", "train (job.py:61)")
@@ -43,6 +44,6 @@ def test_a_rank_that_a_debugger_holds_is_stopped():
     with subprocess.Popen([sys.executable, "-c", traced]) as rank:
         try:
             need(os.WIFSTOPPED(os.waitpid(rank.pid, 0)[1]), "needs ptrace")
-            assert processes._state(rank.pid, processes._stat(rank.pid)[0]) == "stopped"
+            assert processes._state(rank.pid, read_stat(rank.pid)[0]) == "stopped"
         finally:
             rank.kill()

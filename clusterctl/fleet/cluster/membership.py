@@ -15,6 +15,7 @@ from pathlib import Path
 from clusterctl.model import paths
 from clusterctl.model.errors import InputError
 from clusterctl.model.text import read_text
+from clusterctl.node.processes import read_stat
 
 FORMAT = 1
 _MIN_PORTS = 16  # two for the node, and one for each agent and each controller
@@ -54,12 +55,12 @@ class Membership:
 
 def process_start(pid: int) -> str | None:
     """The boot and the tick at which a live process started, which a reused pid cannot share."""
+    fields = read_stat(pid)
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return None
-    return None if not fields or fields[0] in "ZX" else f"{boot}/{fields[19]}"
+    return None if not fields or fields[0] in (b"Z", b"X") else f"{boot}/{fields[19].decode()}"
 
 
 def record_path() -> Path:
