@@ -14,7 +14,6 @@ from clusterctl.cli.options import DURATION
 from clusterctl.cli.output import Terminal, json_option, print_json, status
 from clusterctl.diagnose.levels import THRESHOLD
 from clusterctl.diagnose.rounds import MAX_ROUNDS, USUAL_ROUNDS
-from clusterctl.diagnose.words import headline
 from clusterctl.model.hosts import fold
 from clusterctl.model.records import Diagnosis, RunRecord
 from clusterctl.model.units import plural
@@ -174,7 +173,7 @@ def print_diagnosis(terminal: Terminal, found: Diagnosis) -> None:
     for suspect in found.suspects:
         terminal.line()
         verdict = ("confirmed", "red") if suspect.confirmed else ("unconfirmed", "yellow")
-        terminal.line((headline(suspect), "bold"), ": ", verdict)
+        terminal.line((suspect.headline, "bold"), ": ", verdict)
         for line in suspect.evidence:
             terminal.line("  ", (line, "dim"))
     terminal.line()

@@ -73,7 +73,7 @@ def assess(
     suspects = [rivals.checked(each) for each in whole_leaves(suspects, healthy, above)]
     suspects += uplinks.suspects.values()
     found = _diagnosis(samples, names, suspects, healthy, case, whole)
-    notes = (*uplinks.notes, *words.limits(samples, whole.trials, threshold))
+    notes = (*uplinks.notes, *words.paces(samples), *words.limits(samples, whole.trials, threshold))
     if not above and any(each.confirmed and each.kind == "host" for each in suspects):
         notes += (words.NO_FABRIC,)
     found = replace(found, notes=(*found.notes, *notes))
@@ -98,7 +98,7 @@ def _diagnosis(
     return Diagnosis(
         rounds=max((sample.round for sample in samples), default=0),
         suspects=tuple(suspects),
-        failed=_pairs(whole.rated("failed")),
+        failed=tuple(sorted({each.pair for each in samples if each.failure is not None})),
         pairs=tuple(
             PairRecord(each.pair, each.round, each.curve[max(each.curve)] if each.failure is None else None)
             for each in samples

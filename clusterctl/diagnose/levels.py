@@ -45,6 +45,7 @@ class Sample:
     like: Hashable = None  # only samples with equal values are compared
     round: int = 0
     collective: str = "its run"
+    pace: float = 1.0  # the speed of the whole cluster then, over that at first. 0: nothing could run
 
     @property
     def pair(self) -> Pair:
@@ -125,7 +126,7 @@ def rate(samples: Iterable[Sample], threshold: float, noise: Mapping[Hashable, f
     groups = defaultdict(list)
     for sample in samples:
         if sample.failure is not None:
-            trials.append(Trial(sample, "failed"))
+            trials += [Trial(sample, "failed")] if sample.pace else []
         else:
             groups[sample.like].append(sample)
     for like, group in groups.items():
@@ -158,20 +159,20 @@ def _rate_group(group: Sequence[Sample], least_cut: float) -> list[Trial]:
     for sample in group:
         hosts = frozenset(sample.pair)
         for point, figure in sample.curve.items():
-            levels[point].append(math.log(figure))
+            levels[point].append(math.log(figure / sample.pace))
             always[point] = always.get(point, hosts) & hosts
     reference = {
-        point: math.exp(_normal(values, least_cut)[0])
+        point: math.exp(normal(values, least_cut)[0])
         for point, values in levels.items()
         if len(always[point]) < 2
     }
     rated = []
     for sample in group:
         if usual := {point: reference[point] for point in sample.curve if point in reference}:
-            rated.append((sample, usual, math.log(relative_speed(sample.curve, usual))))
+            rated.append((sample, usual, math.log(relative_speed(sample.curve, usual) / sample.pace)))
     if not rated:
         return []
-    centre, cut = _normal([level for _, _, level in rated], least_cut)
+    centre, cut = normal([level for _, _, level in rated], least_cut)
     return [
         Trial(
             sample,
@@ -194,7 +195,7 @@ def _deviations(count: int) -> float:
     return NormalDist().inv_cdf(1 - _STRAY_FLAGS / count)
 
 
-def _normal(levels: Sequence[float], least_cut: float) -> tuple[float, float]:
+def normal(levels: Sequence[float], least_cut: float) -> tuple[float, float]:
     """The centre of the fastest cluster of levels, and how far from it a level is out of the ordinary."""
     falling = sorted(levels, reverse=True)
     deviations = _deviations(len(falling))

@@ -12,7 +12,6 @@ from clusterctl.diagnose.levels import THRESHOLD, Pair, Sample
 from clusterctl.diagnose.pairs import PairBench
 from clusterctl.diagnose.rounds import investigate
 from clusterctl.diagnose.switches import groups_in, with_fabric
-from clusterctl.diagnose.words import headline
 from clusterctl.fabric.model import Fabric
 from clusterctl.fleet.cluster.members import drain_automatically
 from clusterctl.model.errors import InputError
@@ -92,13 +91,13 @@ def examine(
     if fabric and above:
         bench.say(f"switches from {fabric.source}: pairs inside each leaf first, then across")
 
-    def measure(number: int, pairs: Sequence[Pair]) -> list[Sample]:
-        bench.progress(f"round {number}")
+    def measure(name: str, pairs: Sequence[Pair]) -> list[Sample]:
+        bench.progress(name)
         cells = [bench.plan(pair) for pair in pairs]  # planning must be over before anything is timed
         with ThreadPoolExecutor(method.parallel or len(pairs), "pair") as pool:
-            ran = pool.map(lambda pair, cell: bench.run(pair, cell, f"round {number}"), pairs, cells)
+            ran = pool.map(lambda pair, cell: bench.run(pair, cell, name), pairs, cells)
             samples = [sample for sample in ran if sample]
-        bench.say(f"round {number}: {_summary(samples)}")
+        bench.say(f"{name}: {_summary(samples)}")
         return samples
 
     found = investigate(
@@ -141,7 +140,7 @@ def bad_hosts(found: Diagnosis) -> dict[str, str]:
     own = [each for each in found.suspects if each.confirmed and each.kind in ("host", "gpu", "nic")]
     reasons: dict[str, str] = {}
     for each in sorted(own, key=lambda each: -each.slowdown):
-        reasons.setdefault(each.hosts[0], headline(each))
+        reasons.setdefault(each.hosts[0], each.headline)
     return reasons
 
 

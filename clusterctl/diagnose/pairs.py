@@ -27,6 +27,7 @@ class PairBench:
     say: Callable[[str], None]
     progress: Callable[[str], None]
     missed: list[str] = field(default_factory=list)  # of the step's expectations: one for each run
+    passed: set[str] = field(default_factory=set)  # hosts with a run that missed none
     on_accelerators: bool = False
     action: BenchAction | None = None  # the first that ran
     _planning: threading.Lock = field(default_factory=threading.Lock)
@@ -67,6 +68,7 @@ class PairBench:
         if result is None or result.withheld or (record.status == "failed" and not missed):
             return Sample(sides, source, failure=why_failed(record))
         self.missed += missed[:1]
+        self.passed.update(() if missed else pair)
         self.on_accelerators |= result.device != "cpu"
         if with_gpus and len(reported := sides_in(result)) == 2:
             sides = Side(pair[0], reported[0].gpus), Side(pair[1], reported[1].gpus)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from clusterctl.diagnose.controls import Controls
 from clusterctl.diagnose.judge import Assessment, assess
 from clusterctl.diagnose.levels import THRESHOLD, Pair, Sample
 from clusterctl.diagnose.switches import Above, HostGroup, crossed
@@ -19,8 +20,8 @@ _SMALL_GROUP = 8
 _CROSSINGS = 4  # runs out of a group, after which another will not decide more
 _NEARBY = 64  # any host that has not been met will do, and a full search is quadratic
 
-# Given a round's number and its disjoint pairs. Fewer samples than pairs means that it was interrupted.
-Measure = Callable[[int, Sequence[Pair]], Iterable[Sample]]
+# Given a round's name and its disjoint pairs. Fewer samples than pairs means that it was interrupted.
+Measure = Callable[[str, Sequence[Pair]], Iterable[Sample]]
 
 
 def investigate(
@@ -41,13 +42,20 @@ def investigate(
     hosts = [host for group in groups for host in group]
     group_of = {host: number for number, group in enumerate(groups) for host in group}
     samples: list[Sample] = []
+    controls = [Controls(threshold) for _ in groups]
+
+    def of(group: int, measured: Sequence[Sample]) -> list[Sample]:
+        return [each for each in measured if group_of[each.pair[0]] == group]
 
     def run(number: int, pairs: Sequence[Pair]) -> bool:
-        measured = list(measure(number, pairs))
-        samples.extend(
-            replace(each, round=number, like=(group_of[each.pair[0]], each.like)) for each in measured
-        )
-        return len(measured) == len(pairs)
+        ran = list(measure(f"round {number}", pairs))
+        again = [pair for group, own in enumerate(controls) for pair in own.needed(of(group, ran))]
+        finished = len(ran) == len(pairs)
+        repeats = list(measure(f"round {number}, controls", again)) if again and finished else []
+        for group, own in enumerate(controls):
+            paced = own.paced(of(group, ran), of(group, repeats))
+            samples.extend(replace(each, round=number, like=(group, each.like)) for each in paced)
+        return finished and len(repeats) == len(again)
 
     sweeps = [list(round_robin(group)) for group in groups] if all_pairs else []
     swept = max(map(len, sweeps), default=0)

@@ -1,6 +1,6 @@
 """`diagnose`: a benchmark over pairs of the step's hosts, which names the slow part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +8,7 @@ from pydantic import Field
 
 from clusterctl.bench.spec import BenchSpec
 from clusterctl.bench.trials import TIMEOUT_S, preflight
-from clusterctl.diagnose.words import headline, named
+from clusterctl.diagnose.words import named
 from clusterctl.model.hosts import Host, fold
 from clusterctl.model.launch import Rank
 from clusterctl.model.records import Diagnosis, HostOutcome
@@ -73,27 +73,33 @@ class DiagnoseAction:
             for line in lines:
                 runner.warn(line)
             return Done("ok", diagnosis=found, outcomes=tuple(HostOutcome(host, "ok") for host in hosts))
-        outcomes = host_outcomes(found, bad_hosts(found), list(hosts))
+        outcomes = host_outcomes(found, bad_hosts(found), list(hosts), bench.passed)
         return Done("failed", "\n".join([*lines, *bench.missed[:1]]), diagnosis=found, outcomes=outcomes)
 
 
-def host_outcomes(found: Diagnosis, bad: Mapping[str, str], hosts: Sequence[str]) -> tuple[HostOutcome, ...]:
+def host_outcomes(
+    found: Diagnosis, bad: Mapping[str, str], hosts: Sequence[str], passed: Collection[str]
+) -> tuple[HostOutcome, ...]:
     """A host fails only on evidence against it. One that was merely not cleared has stopped."""
     doubts = [each for each in found.suspects if each.kind in ("host", "gpu", "nic") and each.slowdown > 0.5]
-    reasons = {each.hosts[0]: f"{headline(each)} (unconfirmed)" for each in doubts} | dict(bad)
+    reasons = {each.hosts[0]: f"{each.headline} (unconfirmed)" for each in doubts} | dict(bad)
 
     def outcome(host: str) -> HostOutcome:
         if host in reasons:
             return HostOutcome(host, "failed", reasons[host])
-        if host in found.healthy:
-            return HostOutcome(host, "ok")
-        return HostOutcome(host, "stopped", "its runs with other hosts did not show whether it is healthy")
+        if host not in found.healthy:
+            return HostOutcome(
+                host, "stopped", "its runs with other hosts did not show whether it is healthy"
+            )
+        if host not in passed:
+            return HostOutcome(host, "stopped", "each of its runs missed the step's `expect`")
+        return HostOutcome(host, "ok")
 
     return tuple(map(outcome, hosts))
 
 
 def _findings(found: Diagnosis) -> list[str]:
-    lines = [headline(each) + ("." if each.confirmed else " (unconfirmed).") for each in found.suspects]
+    lines = [each.headline + ("." if each.confirmed else " (unconfirmed).") for each in found.suspects]
     for label, pairs in (
         ("Failed pairs", found.failed),
         ("Slow pairs with no known cause", found.unexplained),

@@ -116,6 +116,7 @@ class Uplinks:
         self._best: dict[Hashable, float] = defaultdict(lambda: -math.inf)
         self.cleared: set[Hashable] = set()  # hosts and groups with a normal run
         self._trials = self._rated_by_distance(trials) if above else []
+        self._good = [trial for trial in self._trials if trial.rating in ("normal", "middling")]
         for trial in self._trials:
             for part in (*trial.sample.pair, *self._crossed[trial.sample.pair]):
                 self._best[part] = max(self._best[part], trial.height)
@@ -231,13 +232,16 @@ class Uplinks:
         outside = [host for trial in trials for host in trial.sample.pair if host not in inside]
         if len({self.above.get(host, (host,))[0] for host in outside}) < 2:
             return words.ONE_LEAF
+        rounds = {trial.sample.round for trial in trials}
+        if len(rounds) == 1 and not any(each.sample.round in rounds for each in self._good):
+            return words.ONE_ROUND
         if fmean(trial.height for trial in trials) > -trials[0].cut:
             return words.NEAR_THRESHOLD
         return None if self._stand_out(trials) else words.WITHIN_SCATTER
 
     def _stand_out(self, trials: Sequence[Trial]) -> bool:
         ran = [trial for trial in trials if trial.rating != "failed"]
-        others = [trial.level for trial in self._trials if trial.rating in ("normal", "middling")]
+        others = [trial.level for trial in self._good]
         return not ran or stands_out(ran, others, len({groups[0] for groups in self.above.values()}))
 
     def _accuse(self, group: HostGroup, trials: Sequence[Trial], doubt: str | None) -> None:

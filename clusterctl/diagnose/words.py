@@ -16,6 +16,7 @@ WITHIN_SCATTER = "With so few runs, the loss could be noise."
 NEAR_THRESHOLD = "Some of its runs are above the threshold, and some below."
 NOTHING_PASSED = "No pair ran normally, so the fault may be in the job."
 ONE_LEAF = "It was tested against only one other leaf."
+ONE_ROUND = "It was bad in only one round, and so was every other pair then."
 NOT_JOINED = "No chain of fast pairs joins these hosts, so a switch between them could be slow."
 NO_FABRIC = "no fabric is known: if a slow host is the only working one on its switch, check that switch too"
 _SHOWN = 4
@@ -28,18 +29,6 @@ def listed(items: Iterable[str], between: str = ", ") -> str:
 
 def named(pair: Sequence[str]) -> str:
     return " + ".join(pair)
-
-
-def headline(suspect: Suspect) -> str:
-    hosts = named(suspect.hosts) if suspect.kind == "link" else fold(suspect.hosts)
-    subject = {
-        "host": f"Host {hosts}",
-        "link": f"The link {hosts}",
-        "switch": f"Switch {suspect.device} (hosts {hosts})" if suspect.device else f"The network to {hosts}",
-    }.get(suspect.kind, f"{suspect.kind.upper()} {suspect.device} of {hosts}")
-    if suspect.slowdown == 1:
-        return f"{subject} fails"
-    return f"{subject} is {min(suspect.slowdown, 0.99):.0%} slower than the others"
 
 
 def on_the_wire(loss: float | None, threshold: float) -> str:
@@ -222,10 +211,30 @@ def failures(trials: Sequence[Trial], stray: Sequence[Trial], any_ran: bool) -> 
     yield from _runs(stray, most=12)
 
 
+def paces(samples: Sequence[Sample]) -> Iterator[str]:
+    """What happened to the whole cluster, and is held against no part."""
+
+    def rounds(found: Iterable[Sample]) -> str:
+        numbers = sorted({each.round for each in found})
+        return f"round{'s' * (len(numbers) > 1)} {listed(map(str, numbers))}"
+
+    if down := [each for each in samples if not each.pace]:
+        yield (
+            f"every pair failed in {rounds(down)}, and so did pairs that had run before. No part is blamed "
+            f"for that. The first: {named(down[0].pair)}: {down[0].failure}"
+        )
+    if changed := [each for each in samples if each.pace not in (0, 1)]:
+        known = [1, *(each.pace for each in changed)]
+        yield (
+            f"pairs that were run again had changed speed by up to {1 - min(known) / max(known):.0%}, like "
+            f"the others. No part is blamed for that in {rounds(changed)}. Check for other jobs"
+        )
+
+
 def limits(samples: Sequence[Sample], trials: Sequence[Trial], threshold: float) -> Iterator[str]:
     """What the comparison could not see."""
     rated = {trial.sample.pair for trial in trials}
-    if alone := sorted({sample.pair for sample in samples} - rated):
+    if alone := sorted({sample.pair for sample in samples if sample.pace} - rated):
         yield f"no other pair ran the same benchmark on like hardware as {listed(map(named, alone))}"
     seen = {host for trial in trials for host in trial.sample.pair if host not in trial.blind}
     if hubs := sorted({host for pair in rated for host in pair} - seen):

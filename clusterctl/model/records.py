@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from clusterctl.model.explanation import Explanation
 from clusterctl.model.health import HostHealth, HostInventory, HostSignoff
+from clusterctl.model.hosts import fold
 from clusterctl.model.result import Check, Result
 
 RunKind = Literal["apply", "import", "diagnose", "tune", "health"]
@@ -94,6 +95,18 @@ class Suspect:
     slowdown: float  # the fraction of bandwidth lost
     confirmed: bool
     evidence: tuple[str, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        hosts = " + ".join(self.hosts) if self.kind == "link" else fold(self.hosts)
+        subject = {
+            "host": f"Host {hosts}",
+            "link": f"The link {hosts}",
+            "switch": f"Switch {self.device} (hosts {hosts})" if self.device else f"The network to {hosts}",
+        }.get(self.kind, f"{self.kind.upper()} {self.device} of {hosts}")
+        if self.slowdown == 1:
+            return f"{subject} fails"
+        return f"{subject} is {min(self.slowdown, 0.99):.0%} slower than the others"
 
 
 @dataclass(frozen=True, slots=True)

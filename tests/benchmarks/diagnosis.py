@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.diagnose.simulation import blame_trials, mixed_trials, small_trials
+from tests.diagnose.simulation import blame_trials, drift_trials, mixed_trials, small_trials
 
 
 def main(trials=120):
@@ -31,6 +31,9 @@ def main(trials=120):
             f"  fabric {'known' if known else 'unknown'}: {counts['alone']} where it is the only working "
             f"host of its leaf, and {counts['other']} others"
         )
+    counts = drift_trials(range(5 * trials))
+    print(f"simulated, {5 * trials} clusters of 4 to 16 hosts whose speed changes, half with a slow host")
+    print(f"  a healthy part confirmed in {counts['wrong']}, and the slow host missed in {counts['missed']}")
 
 
 if __name__ == "__main__":

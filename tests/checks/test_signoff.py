@@ -5,7 +5,7 @@ import pytest
 from clusterctl.checks.signoff import sign_off, summary
 from clusterctl.export.report import to_html
 from clusterctl.model.health import Component, DeviceCheck, HostHealth, HostInventory
-from clusterctl.model.records import Diagnosis, HostOutcome, PairRecord, RunRecord, StepRecord
+from clusterctl.model.records import Diagnosis, HostOutcome, PairRecord, RunRecord, StepRecord, Suspect
 from tests.support import ROOT, torch_python
 
 HOSTS = ("a", "b")
@@ -71,6 +71,19 @@ def test_verdicts(steps, verdicts, last_line):
     sheet = sign_off(HOSTS, steps)
     assert " ".join(each.verdict for each in sheet) == verdicts
     assert [*summary(sheet)][-1] == last_line
+
+
+@pytest.mark.parametrize("kind", ["link", "switch"])
+@pytest.mark.parametrize(("last", "verdict"), [("ok", "pass"), ("failed", "fail"), ("stopped", "incomplete")])
+def test_a_slow_link_or_switch_fails_only_its_own_hosts(kind, last, verdict):
+    hosts = tuple("abcde")
+    pairs = tuple(PairRecord(pair, 1, 9.0) for pair in zip(hosts, "bcdea", strict=True))
+    found = Diagnosis(3, (Suspect(kind, ("b", "c"), None, 0.5, True),), pairs=pairs, healthy=hosts)
+    outcomes = tuple(HostOutcome(host, last if host == "e" else "ok") for host in hosts)
+    record = StepRecord("s", "diagnose", "failed", hosts=hosts, outcomes=outcomes, diagnosis=found)
+    sheet = sign_off(hosts, [record])
+    assert [each.verdict for each in sheet] == ["pass", "fail", "fail", "pass", verdict]
+    assert sheet[1].evidence[0].text.endswith("is 50% slower than the others")
 
 
 def test_the_sheet_shows_hardware_and_evidence_as_text():

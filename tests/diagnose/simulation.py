@@ -26,17 +26,19 @@ class Fabric:
         self.noise = noise
         self.random = random.Random(seed)
         self.rounds = []
+        self.pace = lambda turn: 1.0  # of the whole cluster, by how many rounds and controls have begun
 
     def speed(self, pair):
         parts = (*pair, tuple(sorted(pair)))
         return min(self.speeds.get(part, 1.0) for part in parts) * self.random.lognormvariate(0, self.noise)
 
-    def measure(self, number, pairs):
+    def measure(self, name, pairs):
         assert max(Counter(host for pair in pairs for host in pair).values()) == 1, "pairs must be disjoint"
         self.rounds.append(pairs)
+        pace = self.pace(len(self.rounds))
         for pair in pairs:
-            sides, speed = (Side(pair[0]), Side(pair[1])), self.speed(pair)
-            yield Sample(sides, f"round {number}", {POINT: 40 * speed}, None if speed else "timed out")
+            sides, speed = (Side(pair[0]), Side(pair[1])), pace * self.speed(pair)
+            yield Sample(sides, name, {POINT: 40 * speed}, None if speed else "timed out")
 
     def diagnose(self, **options):
         return investigate([self.hosts], self.measure, **options)
@@ -164,6 +166,24 @@ def small_trials(seeds, known):
         named = {each.device or " ".join(each.hosts) for each in found.suspects if each.confirmed}
         if wrong := named - set(fabric.speeds):
             counts["alone" if wrong <= alone else "other"] += 1
+    return counts
+
+
+def drift_trials(seeds):
+    """4 to 16 hosts, every other time with one of them 50% down. The whole cluster is 12% to 80% slower
+    from some round on, until it, or for one to three turns. Counts of trials, by what was confirmed."""
+    counts = Counter()
+    for seed in seeds:
+        draw = random.Random(seed)
+        leaves, size = draw.choice([(1, 4), (1, 5), (1, 8), (1, 16), (3, 2), (4, 4)])
+        speeds = {f"h{draw.randrange(leaves * size)}": 0.5} if seed % 2 else {}
+        fabric = Leaves(leaves, size, speeds, seed=seed)
+        start, pace = draw.randint(2, 4), draw.uniform(0.2, 0.88)
+        turns = draw.choice([range(start, 99), range(start), range(start, start + draw.randint(1, 3))])
+        fabric.pace = lambda turn, pace=pace, turns=turns: pace if turn in turns else 1
+        found = fabric.diagnose(above=fabric.above if leaves > 1 else None)
+        named = {each.device or " ".join(each.hosts) for each in found.suspects if each.confirmed}
+        counts.update(wrong=bool(named - set(speeds)), missed=bool(set(speeds) - named))
     return counts
 
 

@@ -68,9 +68,9 @@ def test_all_pairs_finds_any_link():
 def test_a_passing_disturbance_blames_nobody(speed):
     fabric = Fabric(10)
 
-    def measure(number, pairs):
-        fabric.speeds = {"h4": speed} if number == 1 else {}
-        return fabric.measure(number, pairs)
+    def measure(name, pairs):
+        fabric.speeds = {"h4": speed} if name == "round 1" else {}
+        return fabric.measure(name, pairs)
 
     found = investigate([fabric.hosts], measure)
     assert (found.suspects, len(found.healthy)) == ((), 10)
@@ -126,9 +126,9 @@ def test_the_full_sweep_has_every_pair_once(count):
 def test_a_step_fails_a_host_only_on_evidence_against_it():
     losses = {"sure": (0.2, True), "far": (0.7, False), "near": (0.2, False)}
     suspects = tuple(Suspect("host", (host,), None, *each) for host, each in losses.items())
-    found = Diagnosis(3, suspects, healthy=("good",), undecided=("open",))
-    outcomes = host_outcomes(found, bad_hosts(found), [*losses, "good", "open"])
-    assert [each.status for each in outcomes] == ["failed", "failed", "stopped", "ok", "stopped"]
+    found = Diagnosis(3, suspects, healthy=("good", "missed"), undecided=("open",))
+    outcomes = host_outcomes(found, bad_hosts(found), [*losses, "good", "open", "missed"], {"good", "open"})
+    assert [each.status for each in outcomes] == ["failed", "failed", "stopped", "ok", "stopped", "stopped"]
 
 
 OWN_NICS = [(0, 0), (1, 1), (2, 2)]
