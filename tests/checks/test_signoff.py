@@ -108,11 +108,13 @@ def test_the_sheet_shows_hardware_and_evidence_as_text():
 @pytest.mark.slow
 @pytest.mark.alone
 def test_acceptance_passes_like_hosts_and_names_a_throttled_one_last(cluster):
-    flags = ("apply", PLAYBOOK, "--hosts", "n[1-4]", "--set", "max_size=2M", "--set", "burn=1s")
+    for host in cluster.hosts:  # or it would measure how eight ranks share the cores
+        cluster.throttle(host, "100mbit")
+    flags = ("apply", PLAYBOOK, "--hosts", "n[1-4]", "--set", "max_size=1M", "--set", "burn=1s")
     said = cluster.clusterctl(*flags).stdout
     assert "4 of 4 hosts passed" in said
     assert "Not judged on n[1-4]: together: speed: it has no threshold" in said
-    cluster.throttle("n3")
+    cluster.throttle("n3", "25mbit")
     said = cluster.clusterctl(*flags, "--set", f"python={torch_python()}", expect=1).stdout
     assert said.splitlines()[-1] == "FAILED: n3", said
     assert (

@@ -46,7 +46,8 @@ def test_a_throttled_host_alone_is_confirmed_in_three_rounds(cluster, shaped, tm
     assert sorted(found["healthy"] + found["undecided"]) == ["n1", "n2", "n3", "n5"]
     with Store(cluster.home) as store:
         run = store.get(found["run"])
-    assert (run.kind, run.diagnosis.suspects[0].hosts, len(run.steps)) == ("diagnose", ("n4",), 6)
+    assert (run.kind, run.diagnosis.suspects[0].hosts, len(found["pairs"])) == ("diagnose", ("n4",), 6)
+    assert len(run.steps) >= 6  # and the controls, if the machine's speed changed
 
 
 @pytest.mark.alone
