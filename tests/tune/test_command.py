@@ -111,7 +111,10 @@ steps:
     env: {{{ALGORITHM}: "{{{{ matrix.algorithm }}}}"}}
     bench: {{tool: mpi, sizes: {{from: 1K, to: 64K, factor: 8}}}}
 """)
-    found = cluster.clusterctl_json("tune", tmp_path / "same.yaml", "--hosts", "n1", "--repeats", 4)
+    for _ in range(2):  # by design, noise may pass for a gain in one search of a hundred
+        found = cluster.clusterctl_json("tune", tmp_path / "same.yaml", "--hosts", "n1", "--repeats", 4)
+        if not found["beats_defaults"]:
+            break
     assert (found["beats_defaults"], [each["gain"] for each in found["ranges"]]) == (False, [None])
     assert [each["matrix"] for each in found["rejected"]] == [{"algorithm": "nonsense"}]
     assert "export" not in Path(found["env_file"]).read_text()
