@@ -73,14 +73,15 @@ def _evidence(step: StepRecord, host: str, outcomes: Mapping[str, HostOutcome]) 
     outcome, reason = outcomes.get(host), (step.error or "").partition("\n")[0]
     blamed = any(each.status == "failed" for each in outcomes.values())
     suspects = step.diagnosis.suspects if step.diagnosis and step.status == "failed" else ()
-    network = [each for each in suspects if each.kind in ("link", "switch") and each.confirmed]
+    network = [each for each in suspects if each.kind in ("link", "switch") and each.serious]
+    blamed |= any(each.confirmed for each in network)
     if step.status == "skipped" or step.error_kind in ("busy", "interrupted"):
         yield Evidence(step.name, "not run", reason.removesuffix(f" on {host}") or "skipped")
     elif outcome and outcome.status == "failed":
         yield Evidence(step.name, "fail", outcome.error or reason)
     elif cause := next((each for each in network if host in each.hosts), None):
-        yield Evidence(step.name, "fail", cause.headline)
-    elif step.status == "failed" and not blamed and not network:
+        yield Evidence(step.name, "fail", cause.headline + " (unconfirmed)" * (not cause.confirmed))
+    elif step.status == "failed" and not blamed:
         yield Evidence(step.name, "fail", reason)
     elif step.status == "failed" and (not outcome or outcome.status == "stopped"):
         yield Evidence(

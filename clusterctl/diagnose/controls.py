@@ -7,8 +7,6 @@ from statistics import fmean, median
 
 from clusterctl.diagnose.levels import TWOFOLD, Pair, Sample, normal
 
-_MOST = 4
-
 
 class Controls:
     """The fastest round so far of one group of like hosts, and how fast the group is running now."""
@@ -20,21 +18,23 @@ class Controls:
         self._down = False
 
     def needed(self, samples: Sequence[Sample]) -> list[Pair]:
-        """The pairs to run again, if the best of this round are unlike the best so far."""
+        """The pairs to run again, if the best of this round are unlike the best so far. A few would not do:
+        they would load the uplinks less than they did at first."""
         if not samples or not self._fastest or abs(self._gap(samples)) <= self._cut:
             return []
         top = self._top(self._fastest)
-        near = [pair for pair, level in self._fastest.items() if level > top - TWOFOLD]
-        return sorted(near, key=lambda pair: abs(self._fastest[pair] - top))[:_MOST]
+        return [pair for pair, level in self._fastest.items() if level > top - TWOFOLD]
 
     def paced(self, samples: Sequence[Sample], repeats: Sequence[Sample]) -> list[Sample]:
-        """The gap is the cluster's only if each repeated pair shows it too. Noise would not agree so well."""
+        """The gap is the cluster's only if the repeated pairs show it too. Noise would not agree so well."""
         levels, again = self._levels(samples), self._levels(repeats)
         was_down, self._down = self._down, bool(repeats) and not levels and not again
         if not levels:
             return [replace(each, pace=0.0 if self._down or was_down else 1.0) for each in samples]
         if again:
-            changes = [self._gap(samples), *(level - self._fastest[pair] for pair, level in again.items())]
+            changes = sorted(level - self._fastest[pair] for pair, level in again.items())
+            odd = len(changes) // 5
+            changes = [self._gap(samples), *changes[odd : len(changes) - odd]]
             if max(changes) - min(changes) < abs(median(changes)) / 2:
                 self._pace += median(changes)
         if self._gap(samples) > self._cut / 2:

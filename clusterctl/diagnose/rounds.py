@@ -15,7 +15,7 @@ from clusterctl.model.units import plural
 
 USUAL_ROUNDS = 3
 MAX_ROUNDS = 10
-_CONTROLS = 4  # healthy pairs run beside the retests, to show what is normal at that moment
+_BESIDE = 4  # healthy pairs run beside the retests, to show what is normal at that moment
 _SMALL_GROUP = 8
 _CROSSINGS = 4  # runs out of a group, after which another will not decide more
 _NEARBY = 64  # any host that has not been met will do, and a full search is quadratic
@@ -152,7 +152,7 @@ class _Round:
         for first, second in self._open_links():
             if first in self._free and second in self._free:
                 self._take(first, second)
-        if doubtful and self._needs_controls():
+        if doubtful and self._needs_healthy_pair():
             self._pair_up(self._free_healthy(), 1)
         if self._found.rounds > USUAL_ROUNDS:  # or retests that decide nothing keep the strangers busy
             self._meet_strangers()
@@ -167,7 +167,7 @@ class _Round:
         if (opening := self._opening()) or self.pairs:
             for host in sorted(self._blamed):
                 self._pair(host, self._free_healthy())
-            self._pair_up(self._free_healthy(), None if opening or self._scattered() else _CONTROLS)
+            self._pair_up(self._free_healthy(), None if opening or self._scattered() else _BESIDE)
 
     def _opening(self) -> bool:
         """Pairs that each hold one slow host all look alike, so everyone changes partners once; in a small
@@ -197,7 +197,7 @@ class _Round:
         strangers = (other for other in self._free if not self._met[host][other])
         return [other for other in strangers if self._best.get(other, 0) > 2 * self._best[host]] or healthy
 
-    def _needs_controls(self) -> bool:
+    def _needs_healthy_pair(self) -> bool:
         """One host has been in every run and could be slowing them all, or normal rests on one run."""
         ran = {record.hosts for record in self._records if record.busbw}
         if len(ran) > 1 and set.intersection(*map(set, ran)) - self._healthy - self._blamed:

@@ -81,7 +81,7 @@ def host_outcomes(
     found: Diagnosis, bad: Mapping[str, str], hosts: Sequence[str], passed: Collection[str]
 ) -> tuple[HostOutcome, ...]:
     """A host fails only on evidence against it. One that was merely not cleared has stopped."""
-    doubts = [each for each in found.suspects if each.kind in ("host", "gpu", "nic") and each.slowdown > 0.5]
+    doubts = [each for each in found.suspects if each.kind in ("host", "gpu", "nic") and each.serious]
     reasons = {each.hosts[0]: f"{each.headline} (unconfirmed)" for each in doubts} | dict(bad)
 
     def outcome(host: str) -> HostOutcome:
@@ -109,14 +109,13 @@ def _findings(found: Diagnosis) -> list[str]:
 
 
 def _fails(found: Diagnosis) -> bool:
-    """A doubt that further rounds did not confirm stops a playbook only if it is over half the bandwidth."""
     best = [
         max((run.busbw or 0 for run in found.pairs if run.hosts == pair), default=0)
         for pair in found.unexplained
     ]
     fastest = max((run.busbw or 0 for run in found.pairs), default=0)
-    sure = any(each.confirmed or each.slowdown > 0.5 for each in found.suspects)
-    return sure or bool(found.failed) or any(2 * each < fastest for each in best)
+    serious = any(each.serious for each in found.suspects)
+    return serious or bool(found.failed) or any(2 * each < fastest for each in best)
 
 
 def lower(node: Node, scope: Scope) -> DiagnoseAction:

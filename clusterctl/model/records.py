@@ -97,6 +97,11 @@ class Suspect:
     evidence: tuple[str, ...] = ()
 
     @property
+    def serious(self) -> bool:
+        """A doubt that further rounds did not confirm counts only if it is over half the bandwidth."""
+        return self.confirmed or self.slowdown > 0.5
+
+    @property
     def headline(self) -> str:
         hosts = " + ".join(self.hosts) if self.kind == "link" else fold(self.hosts)
         subject = {

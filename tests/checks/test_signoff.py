@@ -74,15 +74,17 @@ def test_verdicts(steps, verdicts, last_line):
 
 
 @pytest.mark.parametrize("kind", ["link", "switch"])
+@pytest.mark.parametrize(("loss", "doubted"), [(0.2, "pass"), (0.7, "fail")])
 @pytest.mark.parametrize(("last", "verdict"), [("ok", "pass"), ("failed", "fail"), ("stopped", "incomplete")])
-def test_a_slow_link_or_switch_fails_only_its_own_hosts(kind, last, verdict):
+def test_a_slow_link_or_switch_fails_only_its_own_hosts(kind, loss, doubted, last, verdict):
     hosts = tuple("abcde")
     pairs = tuple(PairRecord(pair, 1, 9.0) for pair in zip(hosts, "bcdea", strict=True))
-    found = Diagnosis(3, (Suspect(kind, ("b", "c"), None, 0.5, True),), pairs=pairs, healthy=hosts)
+    suspects = Suspect(kind, ("b", "c"), None, 0.5, True), Suspect(kind, ("c", "d"), None, loss, False)
+    found = Diagnosis(3, suspects, pairs=pairs, healthy=hosts)
     outcomes = tuple(HostOutcome(host, last if host == "e" else "ok") for host in hosts)
     record = StepRecord("s", "diagnose", "failed", hosts=hosts, outcomes=outcomes, diagnosis=found)
     sheet = sign_off(hosts, [record])
-    assert [each.verdict for each in sheet] == ["pass", "fail", "fail", "pass", verdict]
+    assert [each.verdict for each in sheet] == ["pass", "fail", "fail", doubted, verdict]
     assert sheet[1].evidence[0].text.endswith("is 50% slower than the others")
 
 

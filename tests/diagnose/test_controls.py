@@ -80,3 +80,16 @@ def test_an_interruption_during_the_controls_ends_it():
 def test_many_simulated_changes():
     counts = drift_trials(range(200))
     assert (counts["wrong"], counts["missed"] <= 4) == (0, True)
+
+
+def test_a_crowded_uplink_is_not_taken_for_a_change_of_pace():
+    """It carries four pairs at full speed, and neighbours by name are under different leaves."""
+    fabric = Fabric(32)
+
+    def measure(name, pairs):
+        across = [tuple(sorted(pair)) for pair in pairs if (int(pair[0][1:]) - int(pair[1][1:])) % 2]
+        fabric.speeds = dict.fromkeys(across, 4 / max(4, len(across)))
+        return fabric.measure(name, pairs)
+
+    found = investigate([fabric.hosts], measure)
+    assert not any("had changed speed" in note for note in found.notes)
