@@ -66,6 +66,8 @@ class DiagnoseAction:
         with runner.exclusive(list(hosts)):
             preflight(runner.fleet, list(hosts), force=runner.force)
             found = examine(bench, groups, self.fabric, DiagnoseOptions(all_pairs=self.all_pairs))
+        for note in found.notes:
+            runner.say(f"note: {note}")
         lines = _findings(found)
         if runner.cancel.is_set():
             return Done("failed", "interrupted", diagnosis=found)

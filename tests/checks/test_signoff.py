@@ -119,6 +119,7 @@ def test_acceptance_passes_like_hosts_and_names_a_throttled_one_last(cluster):
     cluster.throttle("n3", "25mbit")
     said = cluster.clusterctl(*flags, "--set", f"python={torch_python()}", expect=1).stdout
     assert said.splitlines()[-1] == "FAILED: n3", said
+    assert "note: no fabric is known" in said
     assert (
         "products wrong"
         in cluster.clusterctl_json("runs", "show")["steps"][-1]["signoff"][0]["evidence"][-2]["text"]
