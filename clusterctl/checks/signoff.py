@@ -80,7 +80,7 @@ def _evidence(step: StepRecord, host: str, outcomes: Mapping[str, HostOutcome]) 
     elif outcome and outcome.status == "failed":
         yield Evidence(step.name, "fail", outcome.error or reason)
     elif cause := next((each for each in network if host in each.hosts), None):
-        yield Evidence(step.name, "fail", cause.headline + " (unconfirmed)" * (not cause.confirmed))
+        yield Evidence(step.name, "fail", cause.reason)
     elif step.status == "failed" and not blamed:
         yield Evidence(step.name, "fail", reason)
     elif step.status == "failed" and (not outcome or outcome.status == "stopped"):

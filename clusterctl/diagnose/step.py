@@ -83,8 +83,8 @@ def host_outcomes(
     found: Diagnosis, bad: Mapping[str, str], hosts: Sequence[str], passed: Collection[str]
 ) -> tuple[HostOutcome, ...]:
     """A host fails only on evidence against it. One that was merely not cleared has stopped."""
-    doubts = [each for each in found.suspects if each.kind in ("host", "gpu", "nic") and each.serious]
-    reasons = {each.hosts[0]: f"{each.headline} (unconfirmed)" for each in doubts} | dict(bad)
+    own = [each for each in found.suspects if each.kind in ("host", "gpu", "nic") and each.serious]
+    reasons = {each.hosts[0]: each.reason for each in own} | dict(bad)
 
     def outcome(host: str) -> HostOutcome:
         if host in reasons:
@@ -101,7 +101,7 @@ def host_outcomes(
 
 
 def _findings(found: Diagnosis) -> list[str]:
-    lines = [each.headline + ("." if each.confirmed else " (unconfirmed).") for each in found.suspects]
+    lines = [f"{each.reason}." for each in found.suspects]
     for label, pairs in (
         ("Failed pairs", found.failed),
         ("Slow pairs with no known cause", found.unexplained),

@@ -113,6 +113,10 @@ class Suspect:
             return f"{subject} fails"
         return f"{subject} is {min(self.slowdown, 0.99):.0%} slower than the others"
 
+    @property
+    def reason(self) -> str:
+        return self.headline if self.confirmed else f"{self.headline} (unconfirmed)"
+
 
 @dataclass(frozen=True, slots=True)
 class PairRecord:

@@ -47,6 +47,12 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
+def start_ticks(pid: int) -> str | None:
+    """When a live process started, counted from the boot. A reused pid has another."""
+    fields = read_stat(pid)
+    return None if not fields or fields[0] in (b"Z", b"X") else fields[19].decode()
+
+
 def read_stat(pid: int) -> list[bytes]:
     """The fields from the state on, or none if it is gone. The name before them may hold anything."""
     return read_proc(pid, "stat").rpartition(b")")[2].split()

@@ -17,7 +17,7 @@ from clusterctl.model.errors import InputError, suggest
 from clusterctl.model.paths import short_hostname
 from clusterctl.model.records import RunRecord, RunStatus, StepRecord
 from clusterctl.model.units import parse_duration
-from clusterctl.node.processes import read_stat
+from clusterctl.node.processes import start_ticks
 from clusterctl.store import codec
 
 _LETTERS = "bcdfghjkmnpqrstvwxz"  # no vowels, so no words, and never the start of "last"
@@ -38,7 +38,7 @@ class Controller:
 
     def alive(self, heartbeat_at: float) -> bool:
         if self.pid_space is not None and self.pid_space == _pid_space():
-            return _start_ticks(self.pid) == self.start_ticks
+            return start_ticks(self.pid) == self.start_ticks
         return time.time() - heartbeat_at < STALE_AFTER_S
 
 
@@ -204,7 +204,7 @@ def _header(record: str, controller: str | None, heartbeat_at: float) -> RunReco
 
 
 def this_process() -> Controller:
-    return Controller(short_hostname(), os.getpid(), _pid_space(), _start_ticks(os.getpid()))
+    return Controller(short_hostname(), os.getpid(), _pid_space(), start_ticks(os.getpid()))
 
 
 def abandoned(run: RunRecord, controller: Controller, heartbeat_at: float) -> RunRecord:
@@ -234,8 +234,3 @@ def _pid_space() -> str | None:
         return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
     except OSError:
         return None
-
-
-def _start_ticks(pid: int) -> str | None:
-    fields = read_stat(pid)
-    return None if not fields or fields[0] in (b"Z", b"X") else fields[19].decode()

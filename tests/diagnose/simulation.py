@@ -154,6 +154,10 @@ def small_cluster(seed):
     return Leaves(leaves, size, speeds, shuffled=True, seed=seed, across=draw.choice([1, 1, 1, 0.7]))
 
 
+def _confirmed(found):
+    return {each.device or " ".join(each.hosts) for each in found.suspects if each.confirmed}
+
+
 def small_trials(seeds, known):
     """How many small clusters have a healthy part confirmed. "alone": each such part is the only working
     host of its leaf, so that no run tells it from an uplink. "other": any other."""
@@ -163,8 +167,7 @@ def small_trials(seeds, known):
         company = Counter(fabric.labels[host]["leaf"] for host in working)
         alone = {host for host in working if company[fabric.labels[host]["leaf"]] == 1}
         found = fabric.diagnose(above=fabric.above if known else None)
-        named = {each.device or " ".join(each.hosts) for each in found.suspects if each.confirmed}
-        if wrong := named - set(fabric.speeds):
+        if wrong := _confirmed(found) - set(fabric.speeds):
             counts["alone" if wrong <= alone else "other"] += 1
     return counts
 
@@ -182,7 +185,7 @@ def drift_trials(seeds):
         turns = draw.choice([range(start, 99), range(start), range(start, start + draw.randint(1, 3))])
         fabric.pace = lambda turn, pace=pace, turns=turns: pace if turn in turns else 1
         found = fabric.diagnose(above=fabric.above if leaves > 1 else None)
-        named = {each.device or " ".join(each.hosts) for each in found.suspects if each.confirmed}
+        named = _confirmed(found)
         counts.update(wrong=bool(named - set(speeds)), missed=bool(set(speeds) - named))
     return counts
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from clusterctl.model import paths
 from clusterctl.model.errors import InputError
 from clusterctl.model.text import read_text
-from clusterctl.node.processes import read_stat
+from clusterctl.node.processes import start_ticks
 
 FORMAT = 1
 _MIN_PORTS = 16  # two for the node, and one for each agent and each controller
@@ -55,12 +55,12 @@ class Membership:
 
 def process_start(pid: int) -> str | None:
     """The boot and the tick at which a live process started, which a reused pid cannot share."""
-    fields = read_stat(pid)
+    ticks = start_ticks(pid)
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return None
-    return None if not fields or fields[0] in (b"Z", b"X") else f"{boot}/{fields[19].decode()}"
+    return f"{boot}/{ticks}" if ticks else None
 
 
 def record_path() -> Path:
